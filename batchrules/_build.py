@@ -1,0 +1,215 @@
+"""Compiles the C++ sources against the installed torch, for setup.py and for the first import.
+
+setup.py loads this file by its path, so it imports nothing from the package.
+"""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+SUPPORTED_TORCH = ("2.13", "2.14")
+_MEMORY_PER_JOB = 1.5 * 2**30
+
+
+class BuildError(ImportError):
+    """The library cannot be built or loaded. The message says what to do."""
+
+
+def flag(name: str) -> bool:
+    """Whether an environment variable is set to something that means yes."""
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Torch:
+    """The torch that a binary is for. Another one would load it without complaint, and misread."""
+
+    version: str
+    commit: str
+    cxx11_abi: bool
+    root: Path
+
+    @classmethod
+    def installed(cls) -> "Torch":
+        import torch
+
+        version = str(torch.__version__)
+        if ".".join(version.split(".")[:2]) not in SUPPORTED_TORCH:
+            raise BuildError(
+                f"batchrules supports torch {' and '.join(SUPPORTED_TORCH)}, but torch {version} "
+                f"is installed. Run: pip install 'torch=={SUPPORTED_TORCH[-1]}.*'"
+            )
+        root = Path(torch.__file__).parent
+        return cls(version, torch.version.git_version, torch.compiled_with_cxx11_abi(), root)
+
+    @property
+    def name(self) -> str:
+        identity = digest(self.commit, self.cxx11_abi, platform.machine(), platform.libc_ver())
+        return f"torch-{self.version}-{identity[:8]}"
+
+
+def sources(project: Path) -> list[Path]:
+    """Every file that goes into the binary."""
+    found = (path for suffix in ("cpp", "h") for path in project.glob(f"batchrules/**/*.{suffix}"))
+    return [project / "CMakeLists.txt", *sorted(found)]
+
+
+def binary_key(project: Path, torch: Torch) -> str:
+    contents = [
+        (path.relative_to(project).as_posix(), _checksum(path)) for path in sources(project)
+    ]
+    return digest(torch.name, contents, flag("BATCHRULES_SANITIZE"))
+
+
+def find_binary(folder: Path, key: str) -> Path | None:
+    """The intact binary for this key. Loading a truncated one would kill the process."""
+    try:
+        candidates = folder.glob(f"libbatchrules-{key}-*.so")
+        return next((path for path in candidates if path.stem.endswith(_checksum(path))), None)
+    except OSError:
+        return None
+
+
+def store_binary(binary: Path, folder: Path, key: str) -> Path:
+    """Copies a binary into a folder in one step, named by its key and its checksum."""
+    folder.mkdir(parents=True, exist_ok=True)
+    target = folder / f"libbatchrules-{key}-{_checksum(binary)}.so"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        copy = Path(shutil.copyfile(binary, Path(scratch, target.name)))
+        copy.chmod(0o755)
+        copy.replace(target)
+    return target
+
+
+def _tool(name: str) -> str:
+    # A virtual environment that is not activated has its programs off the PATH.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if found := shutil.which(name, path=path):
+        return found
+    raise BuildError(f"batchrules needs {name} to compile its rules. Run: pip install {name}")
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    for command in commands:
+        if shutil.which(command[0]):
+            probe = [*command, "-std=c++20", "-fopenmp", "-fsyntax-only", "-xc++", "-"]
+            source = b"#include <concepts>\n#include <omp.h>\n"
+            if subprocess.run(probe, input=source, capture_output=True).returncode == 0:
+                return command
+    tried = ", ".join(shlex.join(command) for command in commands)
+    raise BuildError(
+        f"batchrules needs a C++20 compiler with OpenMP, and found none (tried: {tried}). "
+        "Install one (on Debian and Ubuntu: apt-get install g++), or name one in CXX."
+    )
+
+
+def _json_include() -> Path:
+    folders = [Path(sys.prefix, "include"), Path("/usr/local/include"), Path("/usr/include")]
+    if (spec := importlib.util.find_spec("nlohmann_json")) and spec.origin:
+        folders.append(Path(spec.origin).parent / "include")
+    for folder in folders:
+        if (folder / "nlohmann" / "json.hpp").is_file():
+            return folder
+    raise BuildError(
+        "batchrules needs nlohmann/json.hpp, which torch's headers include. "
+        "Run: pip install nlohmann-json"
+    )
+
+
+def _jobs() -> str:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    fitting = min(len(os.sched_getaffinity(0)), int(memory / _MEMORY_PER_JOB))
+    return os.environ.get("MAX_JOBS") or str(max(fitting, 1))
+
+
+def configure_command(project: Path, torch: Torch) -> list[str]:
+    """The CMake call that sets up a build tree. Raises if a tool is missing."""
+    if sys.platform != "linux":
+        raise BuildError(f"batchrules runs on Linux only, and this is {sys.platform}.")
+    variables = {
+        "CMAKE_CXX_COMPILER": ";".join(_compiler()),
+        "CMAKE_MAKE_PROGRAM": _tool("ninja"),
+        "TORCH_ROOT": torch.root,
+        "TORCH_CXX11_ABI": int(torch.cxx11_abi),
+        "JSON_INCLUDE": _json_include(),
+        "BATCHRULES_WERROR": int(flag("BATCHRULES_WERROR")),
+        "BATCHRULES_SANITIZE": int(flag("BATCHRULES_SANITIZE")),
+    }
+    definitions = (f"-D{name}={value}" for name, value in variables.items())
+    return [_tool("cmake"), "-GNinja", f"-S{project}", *definitions]
+
+
+def _run(command: Sequence[str], on_step: Callable[[int, int], None], held: Sequence[int]) -> None:
+    output = []
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
+        pass_fds=held,
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                if step := re.match(r"\[(\d+)/(\d+)\] ", line):
+                    if "Re-checking" not in line and "Re-running" not in line:
+                        on_step(int(step[1]), int(step[2]))
+                else:
+                    output.append(line)
+        except BaseException:
+            process.terminate()
+            process.wait()
+            raise
+    if process.returncode != 0:
+        raise BuildError(
+            f"batchrules did not compile.\n$ {shlex.join(command)}\n{''.join(output)}\n"
+            "If the compiler was killed, memory ran out: set MAX_JOBS=1. "
+            "To try another compiler, name it in CXX."
+        )
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        end = "\n" if done == total else ""
+        print(f"\rbatchrules: compiled {done} of {total}", end=end, file=sys.stderr, flush=True)
+    elif 10 * done // total != 10 * (done - 1) // total:
+        print(f"batchrules: compiled {done} of {total}", file=sys.stderr, flush=True)
+
+
+def compile_library(configure: Sequence[str], tree: Path, held: Sequence[int] = ()) -> Path:
+    """Brings a build tree up to date and returns its binary.
+
+    The tools inherit the file descriptors in `held`, so a lock lasts as long as any of them runs.
+    """
+    setup = [*configure, f"-B{tree}"]
+    try:
+        _run(setup, _show_progress, held)
+    except BuildError:  # The tree may be damaged.
+        shutil.rmtree(tree, ignore_errors=True)
+        _run(setup, _show_progress, held)
+    binary = tree / "libbatchrules.so"
+    binary.unlink(missing_ok=True)
+    _run([_tool("ninja"), "-C", str(tree), "-j", _jobs()], _show_progress, held)
+    return binary

@@ -1,0 +1,115 @@
+"""Loads the compiled library and wraps its C interface."""
+
+import ctypes
+import enum
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from batchrules import _cache
+from batchrules._build import BuildError
+
+WarningCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "batchrules_install": (ctypes.c_char_p, []),
+    "batchrules_set_enabled": (None, [ctypes.c_int]),
+    "batchrules_enabled": (ctypes.c_int, []),
+    "batchrules_set_mode": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
+    "batchrules_listen": (ctypes.c_void_p, [WarningCallback]),
+    "batchrules_stop_listening": (None, [ctypes.c_void_p]),
+    "batchrules_rules": (ctypes.c_char_p, []),
+    "batchrules_calls": (ctypes.c_int64, [ctypes.c_char_p]),
+    "batchrules_vector_path": (ctypes.c_char_p, []),
+}
+
+_lock = threading.Lock()
+_handle: ctypes.CDLL | None = None
+
+
+class Mode(enum.IntEnum):
+    """The per-thread switches, numbered as in the C++ core."""
+
+    DISABLED = 0
+    PORTABLE = 1
+    BRANCH_ON_VALUES = 2
+
+
+class Registration(NamedTuple):
+    name: str
+    kind: str  # "rule", "rewrite" or "random"
+    source: str
+
+
+def _open() -> ctypes.CDLL:
+    path = _cache.binary()
+    try:
+        handle = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"batchrules cannot load its library: {error}. Delete {path} to have it rebuilt. If "
+            "programs may not run from that folder, set BATCHRULES_CACHE_DIR to another."
+        ) from None
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(handle, name)
+        function.restype, function.argtypes = result, arguments
+
+    # PyTorch registers a few rules at the first vmap call. They must be there before ours.
+    from torch._functorch.predispatch import lazy_load_decompositions
+
+    lazy_load_decompositions()
+    if message := handle.batchrules_install():
+        raise BuildError(f"batchrules cannot register its rules: {message.decode()}")
+    handle.batchrules_set_enabled(0)
+    return handle
+
+
+def load() -> ctypes.CDLL:
+    """The library, with its rules registered. The first call builds it if need be."""
+    global _handle
+    if _handle is None:
+        with _lock:
+            if _handle is None:
+                _handle = _open()
+    return _handle
+
+
+def is_loaded() -> bool:
+    return _handle is not None
+
+
+@contextmanager
+def mode(which: Mode, on: bool = True) -> Iterator[None]:
+    """Sets one of this thread's switches for the length of a block."""
+    set_mode = load().batchrules_set_mode
+    before = set_mode(which, on)
+    try:
+        yield
+    finally:
+        set_mode(which, before)
+
+
+@contextmanager
+def listening(takes: object) -> Iterator[None]:
+    """Offers a `WarningCallback` this thread's C++ warnings that would bypass Python."""
+    listener = load().batchrules_listen(takes)
+    try:
+        yield
+    finally:
+        load().batchrules_stop_listening(listener)
+
+
+def registrations() -> list[Registration]:
+    lines = load().batchrules_rules().decode().splitlines()
+    return [Registration(*line.split("\t")) for line in lines]
+
+
+def calls(name: str) -> int:
+    """How many calls the rule of this operator has taken on this thread."""
+    return int(load().batchrules_calls(name.encode()))
+
+
+def vector_path() -> str:
+    """The instruction set of the fused kernels: "avx512", "avx2" or "baseline"."""
+    return str(load().batchrules_vector_path().decode())

@@ -1,0 +1,255 @@
+"""Finds every obstacle in one pass.
+
+Under vmap the first obstacle would hide the rest. So the model runs on ordinary tensors, and each
+PyTorch call that it makes is tried under vmap on its own.
+"""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from batchrules import _switch
+from batchrules._per_sample import causes, interrupts, loop, noise, vectorised
+from batchrules._per_sample.batch import Batch
+from batchrules._per_sample.branches import Branches
+from batchrules._per_sample.loop import Problem
+from batchrules._per_sample.model import Model
+from batchrules._per_sample.needs import Needs, Notes
+from batchrules._per_sample.report import Obstacle
+from batchrules._per_sample.scratch import is_new
+
+# What a tensor is under vmap. per_sample_grad can turn a scratch tensor into a sample's own.
+_SHARED, _SCRATCH, _OWN = range(3)
+_ESCAPES = (Tensor.numpy, Tensor.__array__)
+
+
+class _Trial(NamedTuple):
+    error: Exception | None
+    values: list[str]  # What the call's branches were told.
+    counts: Sequence[int] = ()  # The sizes of its selections.
+
+
+@dataclass
+class _Site:
+    """One function, called from one line of one module."""
+
+    function: str
+    place: causes.Place
+    owner: Any  # The autograd.Function in whose forward it is, if any.
+    error: Exception | None = None
+    writes_scratch: bool = False
+    values: dict[int, list[str]] = field(default_factory=dict)  # By sample.
+    counts: dict[int, list[int]] = field(default_factory=dict)  # By sample.
+    tried: set[Any] = field(default_factory=set)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """In a compiled model, Dynamo would trace the survey itself."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+@contextmanager
+def _outside_checkpoints() -> Iterator[None]:
+    """A checkpoint around a trial would take the trial's operators for the model's own."""
+    with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), _disable_current_modes():
+        yield
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _storage_owner(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _forward_methods(base: Any) -> dict[CodeType, Any]:
+    """Each autograd.Function by the code of its forward, which is how the stack shows it."""
+    found = {}
+    for function in base.__subclasses__():
+        if code := getattr(inspect.unwrap(function.forward), "__code__", None):
+            found[code] = function
+        found = _forward_methods(function) | found
+    return found
+
+
+class Survey(TorchFunctionMode):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self._problem = problem
+        self._kinds = WeakIdKeyDictionary()
+        self._sites: dict[Any, _Site] = {}
+        self._functions: dict[Obstacle, None] = {}
+        self._forwards = _forward_methods(torch.autograd.Function)
+        self._row = 0
+        self._escaped = False  # Whether sample data has left PyTorch, and may come back.
+
+    def visit(self, row: int) -> None:
+        """Runs the forward pass of one sample."""
+        problem, model = self._problem, self._problem.model
+        self._row, self._escaped = row, False
+        leaves = [parameter.detach().requires_grad_() for parameter in model.parameters]
+        buffers = [buffer.clone() for buffer in model.buffers]
+        sample = [loop.own_copy(problem, t) for t in problem.batch.rows(range(row, row + 1))]
+        self._mark([*model.module.parameters(), *leaves], _SHARED)
+        self._mark(buffers, _SCRATCH)
+        self._mark(sample, _OWN)
+        with model.using(leaves, buffers), _uncompiled(), self, interrupts.allowed():
+            problem.evaluate(sample)
+
+    def obstacles(self) -> list[Obstacle]:
+        found = (_obstacle(site) for site in self._sites.values())
+        return [*self._functions, *filter(None, found)]
+
+    def _kind(self, tensor: Tensor) -> int:
+        return int(self._kinds.get(_storage_owner(tensor), _OWN if self._escaped else _SHARED))
+
+    def _mark(self, tensors: list[Tensor], kind: int) -> None:
+        for owner in map(_storage_owner, tensors):
+            self._kinds[owner] = max(kind, self._kinds.get(owner, _SHARED))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        inputs = _tensors((args, kwargs))
+        own = any(self._kind(tensor) == _OWN for tensor in inputs)
+        if getattr(func, "__name__", "") != "__get__":
+            self._examine(func, args, kwargs, own)
+        before = None if own else noise.torch_state()
+        versions = [tensor._version for tensor in inputs]
+        result = func(*args, **kwargs)
+
+        written = [t for t, version in zip(inputs, versions) if t._version != version]
+        if own or before != noise.torch_state():
+            self._mark([*written, *_tensors(result)], _OWN)
+        else:
+            self._mark([t for t in _tensors(result) if is_new(t, func, inputs)], _SCRATCH)
+        self._escaped |= own and func in _ESCAPES
+        return result
+
+    def _examine(self, func: Callable[..., Any], args: Any, kwargs: Any, own: bool) -> None:
+        stack = list(traceback.walk_stack(inspect.currentframe()))
+        model, owner = self._problem.model, None
+        for depth, (frame, _) in reversed(list(enumerate(stack))):
+            if function := self._forwards.get(frame.f_code):
+                if fault := causes.function_fault(function):
+                    place = causes.place(model, stack[depth + 1 :])
+                    self._functions[Obstacle(fault[0], *place, "loop", fault[1])] = None
+                if fault or not function.generate_vmap_rule:
+                    return
+                owner = function
+
+        place = causes.place(model, stack)
+        name = getattr(func, "__name__", str(func))
+        site = self._sites.setdefault((name, place), _Site(name, place, owner))
+        inputs = _tensors((args, kwargs))
+        form = tuple((self._kind(t), t.dtype, t.dim(), t.requires_grad) for t in inputs)
+        if site.error or not inputs or (form in site.tried and not site.values and not site.counts):
+            return
+        site.tried.add(form)
+
+        if func is Tensor.tolist:
+            trial = _Trial(None, [repr(args[0].tolist())] if own else [])
+        else:
+            trial = self._try(func, args, kwargs, _OWN)
+        if trial.error and any(self._kind(tensor) == _SCRATCH for tensor in inputs):
+            trial = self._try(func, args, kwargs, _SCRATCH)
+            site.writes_scratch = trial.error is None
+        site.error = trial.error
+        if trial.values:
+            site.values.setdefault(self._row, []).extend(trial.values)
+        if trial.counts:
+            site.counts.setdefault(self._row, []).extend(trial.counts)
+
+    def _try(self, func: Callable[..., Any], args: Any, kwargs: Any, batched_from: int) -> _Trial:
+        """Runs one call, and its derivative, on two copies of the sample."""
+        grad_mode = torch.is_grad_enabled()
+        inputs = {id(tensor): tensor for tensor in _tensors((args, kwargs))}
+        batched = {
+            key: tensor.detach().expand(2, *tensor.shape).clone()
+            for key, tensor in inputs.items()
+            if self._kind(tensor) >= batched_from
+        }
+        holder = nn.ParameterList([torch.ones(())])
+
+        def loss(holder: nn.ParameterList, batched: dict[int, Tensor], _: Tensor) -> Tensor:
+            copies = {}
+            for key, tensor in inputs.items():
+                value = batched[key][0] if key in batched else tensor.detach()
+                copies[key] = value * holder[0] if tensor.requires_grad else value.clone()
+            call = tree_map_only(Tensor, lambda t: copies[id(t)].to(t.dtype), (args, kwargs))
+            with torch.set_grad_enabled(grad_mode):
+                outputs = _tensors(func(*call[0], **call[1]))
+            terms = (output.sum().real.float().cpu() for output in outputs if output.requires_grad)
+            return sum(terms, holder[0])
+
+        problem = Problem(Model(holder), loss, Batch((batched, torch.zeros(2)), {}))
+        branches, notes = Branches(splits=False), Notes()
+        try:
+            with (
+                interrupts.held(),
+                noise.forked(),
+                torch.enable_grad(),
+                _switch.strict(),
+                _outside_checkpoints(),
+            ):
+                vectorised.run(problem, range(2), branches, Needs(selections=True), notes)
+        except Exception as error:
+            return _Trial(error, [])
+        return _Trial(None, branches.taken, notes.counts)
+
+
+def _obstacle(site: _Site) -> Obstacle | None:
+    found = _bare_obstacle(site)
+    if found and site.owner:
+        return replace(found, what=causes.inside(site.owner, found.what))
+    return found
+
+
+def _bare_obstacle(site: _Site) -> Obstacle | None:
+    if site.error:
+        what, remedy = causes.explain(site.function, site.error)
+        return Obstacle(what, *site.place, "loop", remedy)
+    if site.counts:
+        what = f"{site.function} has a dynamic shape, as it selects by value"
+        if len(set(map(tuple, site.counts.values()))) > 1:
+            return Obstacle(what, *site.place, "loop", causes.SELECTION_REMEDY)
+        return Obstacle(
+            f"{what} (among {len(site.counts)} samples, the sizes agree so far)",
+            *site.place,
+            "none",
+            f"per_sample_grad loops only if the sizes differ. {causes.SELECTION_REMEDY}",
+        )
+    if site.values:
+        parts = len(set(map(tuple, site.values.values())))
+        seen = f"{parts} different outcomes" if parts > 1 else "they agree so far"
+        return Obstacle(
+            f"a branch on values in {site.function} (among {len(site.values)} samples, {seen})",
+            *site.place,
+            "split",
+            "Samples that differ run in separate parts. To keep them together, compute with "
+            "torch.where or a mask, or batch alike samples.",
+        )
+    if site.writes_scratch:
+        return Obstacle(
+            f"{site.function} writes to a buffer or a new tensor that all samples share",
+            *site.place,
+            "none",
+            "per_sample_grad gives each sample a copy. For a bare vmap, compute out of place.",
+        )
+    return None

@@ -1,0 +1,84 @@
+"""Switches the rules on and off."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from batchrules import _build, _library
+
+_strict_lock = threading.Lock()
+_strict_threads: list[int] = []  # One entry for each open strict() block.
+_fallback_before = True
+
+
+def start() -> None:
+    """What importing the package does."""
+    if not _build.flag("BATCHRULES_DISABLE") and not _is_command_line():
+        enable()
+
+
+def _is_command_line() -> bool:
+    """`python -m batchrules` loads the library itself, in order to report a failure plainly."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv) :][:1] == ["batchrules"]
+
+
+def enable() -> None:
+    """Switches the rules on for the whole process, as importing the package does."""
+    _library.load().batchrules_set_enabled(1)
+
+
+def disable() -> None:
+    """Switches the rules off for the whole process."""
+    if _library.is_loaded():
+        _library.load().batchrules_set_enabled(0)
+
+
+def is_enabled() -> bool:
+    """Whether the rules are on for this thread: enabled, and not inside `disabled()`."""
+    return _library.is_loaded() and bool(_library.load().batchrules_enabled())
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Gives this thread PyTorch's own rules for the length of a block."""
+    with _library.mode(_library.Mode.DISABLED):
+        yield
+
+
+@contextmanager
+def portable() -> Iterator[None]:
+    """Makes this thread take the path made of ATen operators alone, as CUDA tensors do."""
+    with _library.mode(_library.Mode.PORTABLE):
+        yield
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Makes PyTorch's loop fallback raise, for every thread, while any such block is open."""
+    from torch._C import _functorch
+
+    global _fallback_before
+    thread = threading.get_ident()
+    with _strict_lock:
+        if not _strict_threads:
+            _fallback_before = _functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
+            _functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+        _strict_threads.append(thread)
+    try:
+        yield
+    finally:
+        with _strict_lock:
+            _strict_threads.remove(thread)
+            if not _strict_threads:
+                _functorch._set_vmap_fallback_enabled(_fallback_before)  # type: ignore[attr-defined]
+
+
+def is_strict() -> bool:
+    """Whether this thread is inside `strict()`."""
+    return threading.get_ident() in _strict_threads
+
+
+def rules() -> list[str]:
+    """The sorted names of the operators that batchrules handles, such as "aten::gelu_backward"."""
+    return sorted({registration.name for registration in _library.registrations()})

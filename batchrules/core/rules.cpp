@@ -1,0 +1,215 @@
+#include "batchrules/core/rules.h"
+
+#include <torch/library.h>
+
+#include <filesystem>
+#include <map>
+
+#include "batchrules/core/autocast.h"
+#include "batchrules/core/empty_batch.h"
+#include "batchrules/core/fused.h"
+#include "batchrules/core/result_layout.h"
+
+namespace batchrules {
+namespace {
+
+using c10::DispatchKey;
+
+struct Entry {
+  Kind kind;
+  Handler handler;  // Empty where PyTorch's rule is kept and only guarded.
+  std::string file;
+  size_t counter = 0;
+};
+
+struct Registry {
+  std::vector<std::pair<const char*, void (*)(Rules&)>> files;
+  std::map<std::pair<std::string, DispatchKey>, Entry> entries;
+  std::map<std::string, size_t> counters;
+  std::string description;
+};
+
+// Never destroyed: the dispatcher may outlive this library's statics.
+Registry& registry() {
+  static auto* instance = new Registry;
+  return *instance;
+}
+
+int64_t& calls_taken(size_t counter) {
+  thread_local std::vector<int64_t> counts(registry().counters.size());
+  return counts[counter];
+}
+
+DispatchKey key_of(Kind kind) {
+  if (kind == Kind::kRewrite) return DispatchKey::FuncTorchDynamicLayerFrontMode;
+  return kind == Kind::kRandom ? DispatchKey::FuncTorchVmapMode : DispatchKey::FuncTorchBatched;
+}
+
+std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
+  const auto dot = name.find('.');
+  const auto overload = dot == std::string::npos ? "" : name.substr(dot + 1);
+  return c10::Dispatcher::singleton().findSchema({name.substr(0, dot), overload});
+}
+
+bool is_dense(const Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+// Nothing where the dispatcher would have skipped the key.
+std::optional<c10::SafeKernelFunction> replaced_kernel(const c10::OperatorHandle& op,
+                                                       DispatchKey key) {
+  // Of the three keys, only the one for randomness has a fallback that falls through.
+  const bool skipped = op.hasKernelForDispatchKey(key) ? op.isKernelFallthroughKernel(key)
+                                                       : key == key_of(Kind::kRandom);
+  if (skipped) return std::nullopt;
+  return op.getComputedKernelForDispatchKey(key);
+}
+
+class RuleKernel final : public c10::OperatorKernel {
+ public:
+  RuleKernel(const c10::OperatorHandle& op, Entry entry)
+      : entry_(std::move(entry)),
+        replaced_(replaced_kernel(op, key_of(entry_.kind))),
+        inherits_layout_(inherits_layout(op)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    Call call(op, keys, *stack, replaced_ ? &*replaced_ : nullptr);
+    if (!enabled()) return call.stock();
+    if (any_tensor(call.values(), [](const Tensor& tensor) { return !is_dense(tensor); })) {
+      return call.stock();
+    }
+    entry_.kind == Kind::kRewrite ? in_front(call) : at_vmap_level(call);
+  }
+
+ private:
+  void in_front(Call& call) const {
+    if (mode_on(Mode::kNoRewrites)) return call.stock();
+    if (!autocast_in_front(call)) run(call);
+  }
+
+  void at_vmap_level(Call& call) const {
+    if (!innermost_is(Transform::kVmap)) return call.stock();
+    if (entry_.kind != Kind::kRandom && !any_tensor(call.values(), is_batched)) {
+      if (!entry_.handler) return call.stock();
+      const c10::impl::ExcludeDispatchKeyGuard pass(DispatchKey::FuncTorchBatched);
+      return call.dispatch();
+    }
+    if (entry_.kind == Kind::kRandom) {
+      run(call);
+    } else {
+      autocast_at_vmap_level(call, [&] {
+        if (!needs_stand_in(call)) return run(call);
+        run_on_stand_in(call, [&] { run(call); });
+      });
+    }
+    if (inherits_layout_) separate_samples(call);
+  }
+
+  void run(Call& call) const {
+    if (!entry_.handler) return call.stock();
+    ++calls_taken(entry_.counter);
+    c10::DispatchKeySet handled;
+    if (entry_.kind == Kind::kRule || entry_.kind == Kind::kRandom) {
+      handled = c10::DispatchKeySet({DispatchKey::FuncTorchBatched, key_of(entry_.kind)});
+    }
+    call.run(entry_.handler, handled);
+  }
+
+  Entry entry_;
+  std::optional<c10::SafeKernelFunction> replaced_;
+  bool inherits_layout_;
+};
+
+// PyTorch's own rules get the same care for autocast and empty batches as ours. Its decompositions
+// and rewrites need only autocast, since they end in rules.
+void guard_stock_rules() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto key : {DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchBatchedDecomposition,
+                         key_of(Kind::kRewrite)}) {
+    const Kind kind = key == key_of(Kind::kRewrite) ? Kind::kRewrite : Kind::kRule;
+    for (const auto& name : dispatcher.getRegistrationsForDispatchKey(key)) {
+      const auto op = dispatcher.findSchema(name);
+      if (!op || !name.name.starts_with("aten::")) continue;
+      if (op->isKernelFallthroughKernel(key)) continue;
+      if (key != DispatchKey::FuncTorchBatched && !has_autocast_policy(*op)) continue;
+      registry().entries.try_emplace({c10::toString(name), key_of(kind)}, Entry{kind, nullptr, ""});
+    }
+  }
+}
+
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+
+void Rules::handle(Kind kind, const Handler& handler, std::initializer_list<const char*> names) {
+  const std::filesystem::path path(file_);
+  const auto file = (path.parent_path().filename() / path.filename()).string();
+  for (const std::string given : names) {
+    const auto name = "aten::" + given;
+    TORCH_CHECK(find_operator(name), file, " names the unknown operator ", name);
+    auto& counters = registry().counters;
+    const Entry entry{kind, handler, file,
+                      counters.try_emplace(name, counters.size()).first->second};
+    const auto [place, fresh] = registry().entries.try_emplace({name, key_of(kind)}, entry);
+    TORCH_CHECK(fresh, name, " has a rule in both ", place->second.file, " and ", file);
+    const char* label = kind == Kind::kRewrite  ? "rewrite"
+                        : kind == Kind::kRandom ? "random"
+                                                : "rule";
+    registry().description += c10::str(name, "\t", label, "\t", file, "\n");
+  }
+}
+
+void Rules::composite(std::initializer_list<const char*> names) {
+  const auto by_definition = [](Call& call) {
+    for (const auto key :
+         {DispatchKey::CompositeImplicitAutograd, DispatchKey::CompositeExplicitAutograd,
+          DispatchKey::CompositeExplicitAutogradNonFunctional}) {
+      if (call.op().hasKernelForDispatchKey(key)) return call.dispatch_to(key);
+    }
+    TORCH_CHECK(false, call.name(), " has no composite definition");
+  };
+  handle(Kind::kDecomposition, by_definition, names);
+}
+
+bool Rules::exists(const char* name) {
+  return find_operator(std::string("aten::") + name).has_value();
+}
+
+RuleFile::RuleFile(const char* file, void (*define)(Rules&)) {
+  registry().files.emplace_back(file, define);
+}
+
+void install_rules() {
+  static bool installed = false;
+  if (std::exchange(installed, true)) return;
+  // Overriding a kernel is what we are here for, and PyTorch warns of it.
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  Fused::define_all();
+  for (const auto& [file, define] : registry().files) {
+    Rules rules(file);
+    define(rules);
+  }
+  guard_stock_rules();
+
+  auto* library =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  for (const auto& [place, entry] : registry().entries) {
+    const auto& [name, key] = place;
+    auto kernel = std::make_unique<RuleKernel>(*find_operator(name), entry);
+    library->impl(
+        name.c_str(),
+        torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  }
+}
+
+const std::string& describe_rules() { return registry().description; }
+
+int64_t count_calls(const std::string& name) {
+  const auto found = registry().counters.find(name);
+  return found == registry().counters.end() ? 0 : calls_taken(found->second);
+}
+
+}  // namespace batchrules

@@ -1,0 +1,143 @@
+#include "batchrules/forward/attention.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
+
+#include "batchrules/backward/attention.h"
+#include "batchrules/core/rules.h"
+#include "batchrules/kernels/attention.h"
+
+namespace batchrules {
+namespace {
+
+Tensor widened(const Tensor& tensor) {
+  return cast(tensor, at::toOpMathType(tensor.scalar_type()));
+}
+
+// [..., H / n, S, E] -> [..., H, S, E]. One head broadcasts as it is.
+Tensor for_each_head(const Tensor& shared, const Tensor& query) {
+  if (shared.dim() < 3 || query.dim() < 3) return shared;
+  const SymInt heads = shared.sym_size(-3), wanted = query.sym_size(-3);
+  return heads == 1 || heads >= wanted ? shared
+                                       : shared.repeat_interleave_symint(wanted / heads, -3);
+}
+
+Tensors primitive(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+                  bool causal, double scale) {
+  const Heads heads{query, key, value, mask, causal, scale};
+  const Tensor scores = heads.scores(), logsumexp = scores.detach().logsumexp(-1);
+  Tensor output = heads.attend(at::_safe_softmax(scores, -1));
+  // The kernels lay the output out as the query is, and users go on to view it.
+  if (query.sym_stride(2) < query.sym_stride(3))
+    output = output.transpose(2, 3).contiguous().transpose(2, 3);
+  return {output, logsumexp.masked_fill(logsumexp.isneginf(), 0)};
+}
+
+Tensors portable(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+                 bool causal, double scale) {
+  const SymInt lanes = count_lanes({query, key, value, mask});
+  const Heads all = Heads{query, key, value, mask, causal, scale}.folded(lanes);
+  const auto [output, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+      all.query, all.key, all.value, 0, causal,
+      mask.defined() ? std::optional(all.mask) : std::nullopt, scale);
+  const Shape sizes{lanes, query.sym_size(1)};
+  return {output.unflatten_symint(0, sizes), logsumexp.unflatten_symint(0, sizes)};
+}
+
+const Fused fused(
+    {.name = "attention",
+     .arguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale",
+     .outputs = 2,
+     .differentiable = 1,
+     .kernel = Fused::typed<kernels::attention>,
+     .portable = Fused::typed<portable>,
+     .primitive = Fused::typed<primitive>,
+     .derivative = attention_derivative,
+     .keeps_outputs = 0b11});
+
+std::tuple<Tensor, Tensor> flash_for_cpu(const Tensor& query, const Tensor& key,
+                                         const Tensor& value, double dropout, bool causal,
+                                         const Tensor& mask, std::optional<double> scale) {
+  RULE_EXPECT(query.dim() == 4 && dropout == 0,
+              "expected inputs of shape [N, H, T, E] and no dropout");
+  const Heads heads{query, key, value, mask, causal, attention_scale(query, scale)};
+  RULE_CHECK(heads.is_regular(),
+             "the shapes or dtypes of the query, key, value and mask do not agree");
+  const Tensors results = heads.flash();
+  return {results[0], results[1]};
+}
+
+}  // namespace
+
+Tensor Heads::scores() const {
+  Tensor scores =
+      at::matmul(widened(query) * scale, widened(for_each_head(key, query)).transpose(-2, -1));
+  if (mask.defined()) scores = scores + mask;
+  if (!causal) return scores;
+  const Tensor later =
+      at::ones_symint({query.sym_size(-2), key.sym_size(-2)}, query.options().dtype(at::kBool))
+          .triu(1);
+  return scores.masked_fill(later, -std::numeric_limits<double>::infinity());
+}
+
+Tensor Heads::attend(const Tensor& weights) const {
+  return cast(at::matmul(weights, widened(for_each_head(value, query))), query.scalar_type());
+}
+
+Tensor Heads::by_formula() const { return attend(at::_safe_softmax(scores(), -1)); }
+
+bool Heads::is_regular() const {
+  const ScalarType dtype = query.scalar_type();
+  if (query.dim() != 4 || key.dim() != 4 || key.sym_sizes() != value.sym_sizes() ||
+      !query.is_floating_point() || query.itemsize() == 1 || key.scalar_type() != dtype ||
+      value.scalar_type() != dtype || query.sym_numel() == 0 || key.sym_numel() == 0 ||
+      key.sym_size(0) != query.sym_size(0) || query.sym_size(1) % key.sym_size(1) != 0 ||
+      key.sym_size(3) != query.sym_size(3)) {
+    return false;
+  }
+  return !mask.defined() ||
+         ((mask.scalar_type() == dtype || mask.scalar_type() == at::kFloat) &&
+          at::is_expandable_to(mask.sym_sizes(),
+                               concat(query.sym_sizes().slice(0, 3), key.sym_size(2))));
+}
+
+Tensors Heads::flash() const { return fused(query, key, value, full_rank_mask(), causal, scale); }
+
+Tensor Heads::full_rank_mask() const {
+  Tensor result = query.scalar_type() == at::kDouble ? cast(mask, at::kDouble) : mask;
+  while (result.defined() && result.dim() < query.dim()) result = result.unsqueeze(0);
+  return result;
+}
+
+Heads Heads::folded(const SymInt& lanes) const {
+  Tensor added = mask;
+  if (added.defined()) {
+    const bool one = added.sym_size(0) == 1 && added.sym_size(1) == 1;
+    added =
+        (one ? added : added.expand_symint({lanes, query.sym_size(1), -1, -1, -1})).flatten(0, 1);
+  }
+  return {fold_heads(query, lanes),
+          fold_heads(key, lanes),
+          fold_heads(value, lanes),
+          added,
+          causal,
+          scale};
+}
+
+Tensor fold_heads(const Tensor& tensor, const SymInt& lanes) {
+  const Tensor all = expand_lanes(tensor, lanes).flatten(0, 1);
+  // The kernels take contiguous features for granted, and lay out results as they find the query.
+  return all.sym_stride(-1) == 1 && all.sym_stride(0) != 0
+             ? all
+             : all.clone(at::MemoryFormat::Contiguous);
+}
+
+double attention_scale(const Tensor& query, std::optional<double> scale) {
+  return scale
+             ? *scale
+             : 1 / std::sqrt(static_cast<double>(query.sym_size(-1).guard_int(__FILE__, __LINE__)));
+}
+
+RULES(rules) { rules.decompose<flash_for_cpu>("_scaled_dot_product_flash_attention_for_cpu"); }
+
+}  // namespace batchrules

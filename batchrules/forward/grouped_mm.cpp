@@ -1,0 +1,102 @@
+// The matrix product of mixture-of-experts layers. `ends` [G] cuts one dimension into groups, and
+// differs from sample to sample. Its derivatives are calls of the same operator.
+#include "batchrules/core/rules.h"
+#include "batchrules/core/sample_values.h"
+
+namespace batchrules {
+namespace {
+
+// The kernels want the rows or the columns contiguous, and a multiple of 16 bytes apart.
+Tensor with_aligned_strides(const Tensor& matrix) {
+  const int64_t unit = 16 / matrix.element_size();
+  const auto aligned = [&](int64_t inner, int64_t outer) {
+    return matrix.sym_stride(inner) == 1 && matrix.sym_stride(outer) % unit == 0 &&
+           matrix.sym_stride(outer) >= matrix.sym_size(inner).max(1);
+  };
+  if (aligned(-1, -2) || aligned(-2, -1)) return matrix;
+  const SymInt width = matrix.sym_size(-1);
+  return at::constant_pad_nd_symint(matrix.contiguous(), {0, unit - width % unit})
+      .narrow_symint(-1, 0, width);
+}
+
+Tensor grouped(const Tensor& a, const Tensor& b, const Tensor& ends) {
+  return at::_grouped_mm(with_aligned_strides(a), with_aligned_strides(b),
+                         cast(ends, at::kInt).contiguous());
+}
+
+Batched transposed(const Batched& matrix) { return matrix.like(matrix.batch_first().mT()); }
+
+// The groups of `length` rows in each sample. Rows past the last end belong to no group. They are
+// zeroed and given to the last one, so that they cannot fall to the next sample.
+class Groups {
+ public:
+  Groups(const Batched& given, const SymInt& length)
+      : length_(length), rows_(at::arange(length, given.value.options())) {
+    const Tensor ends = given.expanded();
+    require_all(at::constant_pad_nd(ends, {1, 0}).diff().ge(0),
+                "offs must not be negative, and must not decrease");
+    unused_ = rows_.ge(ends.slice(1, -1)).unsqueeze(2);
+    ends_ = at::constant_pad_nd(ends.slice(1, 0, -1).clamp_max(length), {0, 1}, length);
+  }
+
+  // [B, length, *] -> [B * length, *]
+  Tensor used_rows(const Batched& matrix) const {
+    return matrix.expanded().masked_fill(unused_, 0).flatten(0, 1);
+  }
+  // The ends of B * G groups, sample after sample.
+  Tensor separate_ends() const {
+    return (ends_ + at::arange(batch_size(), ends_.options()).unsqueeze(1) * length_).flatten();
+  }
+  // The ends of G groups, once all rows are in `merged_order`.
+  Tensor merged_ends() const { return ends_.sum(0); }
+  Tensor merged_order() const {
+    return rows_.ge(ends_.unsqueeze(2)).sum(1).flatten().argsort(/*stable=*/true);
+  }
+
+ private:
+  SymInt length_;
+  Tensor rows_, unused_, ends_;
+};
+
+// [M, K] x [G, K, N] -> [M, N]. Shared weights are not copied: the rows are sorted to meet them.
+Batched rows_by_group(const Batched& a, const Batched& b, const Batched& ends) {
+  RULE_EXPECT(ends.size(0) == b.size(0), "expected one offset for each matrix");
+  const Groups groups(ends, a.size(0));
+  const Tensor rows = groups.used_rows(a);
+  if (b.batched()) return Batched::unfolded(grouped(rows, b.folded(), groups.separate_ends()));
+  const Tensor order = groups.merged_order();
+  const Tensor sorted = grouped(rows.index_select(0, order), b.value, groups.merged_ends());
+  return Batched::unfolded(sorted.index_select(0, order.argsort()));
+}
+
+// [M, K] x [K, N] -> [G, M, N], with K cut into groups.
+Batched sums_by_group(const Batched& a, const Batched& b, const Batched& ends) {
+  const Groups groups(ends, b.size(0));
+  return Batched::unfolded(
+      grouped(groups.used_rows(transposed(a)).t(), groups.used_rows(b), groups.separate_ends()));
+}
+
+Batched grouped_mm(const Batched& a, const Batched& b, const Batched& ends, const Batched& bias,
+                   std::optional<ScalarType> dtype) {
+  RULE_EXPECT(
+      (a.dim() == 2 || a.dim() == 3) && (b.dim() == 2 || b.dim() == 3) && a.size(-1) == b.size(-2),
+      "expected matrices, or stacks of them, that can be multiplied");
+  RULE_EXPECT(!bias.defined() && dtype.value_or(a.dtype()) == a.dtype(),
+              "a bias, or a result of another dtype, is not supported");
+  if (a.dim() == 3 && b.dim() == 3) {
+    RULE_EXPECT(!ends.defined() && a.size(0) == b.size(0), "expected equal stacks and no offs");
+    return Batched::unfolded(
+        at::_grouped_mm(with_aligned_strides(a.folded()), with_aligned_strides(b.folded())));
+  }
+  RULE_EXPECT(ends.defined() && ends.dim() == 1 && ends.size(0) > 0 && ends.dtype() == at::kInt,
+              "offs must be a vector of dtype int32");
+  if (b.dim() == 3) return rows_by_group(a, b, ends);
+  if (a.dim() == 3) return transposed(rows_by_group(transposed(b), transposed(a), ends));
+  return sums_by_group(a, b, ends);
+}
+
+}  // namespace
+
+RULES(rules) { rules.add<grouped_mm>("_grouped_mm"); }
+
+}  // namespace batchrules

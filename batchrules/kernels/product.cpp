@@ -1,0 +1,50 @@
+#include "batchrules/kernels/product.h"
+
+#include "batchrules/kernels/simd/product.h"
+
+namespace batchrules::kernels {
+namespace {
+
+simd::Matrices matrices_of(const Tensor& tensor) {
+  return {lanes_of<float>(tensor), tensor.stride(1), tensor.stride(2)};
+}
+
+}  // namespace
+
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const int64_t lanes = count_lanes({a, b, bias});
+  const Tensor c = at::empty({lanes, a.size(1), b.size(2)}, at::kFloat),
+               shift = dense(bias, at::kFloat);
+  simd::Product p{lanes,
+                  a.size(1),
+                  a.size(2),
+                  b.size(2),
+                  matrices_of(a),
+                  matrices_of(b),
+                  lanes_of<float>(shift),
+                  pointer<float>(c)};
+
+  // With b shared, the lanes are more rows, and b is packed once. That is worth a copy of a only
+  // if a lane has few rows.
+  Tensor rows;
+  if (lanes > 1 && p.b.lanes.stride == 0 && p.bias.stride == 0 && a.size(0) == lanes &&
+      (p.rows < 64 || a.stride(0) == p.rows * a.stride(1))) {
+    rows = a.reshape({1, lanes * p.rows, p.depth});
+    p.a = matrices_of(rows);
+    p.rows *= std::exchange(p.lanes, 1);
+  }
+  simd::run(p);
+  return c;
+}
+
+bool product_pays(const Tensor& a, const Tensor& b) {
+  const int64_t depth = b.size(1), columns = b.size(2);
+  if (depth == 1) return true;
+  const bool shared = b.size(0) == 1;
+  // b is packed first, which takes a few rows to repay.
+  if (a.size(1) * (shared ? a.size(0) : 1) < 4 && depth * columns > 2048) return false;
+  // Vectors run over the columns, and a tile has a fixed cost.
+  return (columns >= 4 || depth <= 16) && depth * columns > (shared ? 256 : 16);
+}
+
+}  // namespace batchrules::kernels

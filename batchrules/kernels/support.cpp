@@ -1,0 +1,45 @@
+#include "batchrules/kernels/simd/support.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+namespace batchrules::simd {
+
+Path path() {
+  static const Path chosen = [] {
+    const auto capability = at::get_cpu_capability();
+    if (capability == "AVX512") return Path::kAvx512;
+    return capability == "AVX2" ? Path::kAvx2 : Path::kBaseline;
+  }();
+  return chosen;
+}
+
+bool outgrows_cache(int64_t floats) {
+#ifdef __x86_64__
+  // A Xeon's core writes no faster to the level 3 cache than to memory.
+  static const bool xeon = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f");
+  if (xeon) return floats >= 1 << 19;
+#endif
+  return floats >= 3 << 20;
+}
+
+int64_t thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+void run_tasks(int64_t count, int64_t cost, void (*body)(const void*, int64_t, int64_t),
+               const void* context) {
+  constexpr int64_t kWorthAThread = 16384;
+  const int64_t grain = larger(1, kWorthAThread / larger(cost, 1));
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(context, begin, end); });
+}
+
+void* allocate(size_t bytes) { return c10::alloc_cpu(bytes); }
+
+void release(void* memory) { c10::free_cpu(memory); }
+
+}  // namespace batchrules::simd
+
+extern "C" __attribute__((visibility("default"))) const char* batchrules_vector_path() {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+  return kNames[static_cast<int>(batchrules::simd::path())];
+}
