@@ -1,0 +1,98 @@
+"""The table of checks, and the part of each axis on which a check has a meaning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch.autograd import gradcheck, gradgradcheck
+
+from ._against_loop import (
+    by_autograd,
+    by_vjp,
+    cotangents_alone,
+    forward,
+    isolated,
+    mapped,
+    through_vmap,
+)
+from ._case import Case, Selection, select
+from ._numerical import finite_differences
+from ._random import gradient_follows_draws, randomness
+from ._rule_ran import rule_ran
+from ._subject import Subject
+from ._transforms import FORWARD, GRAD, GRAD_GRAD, JVP, VJP
+from ._without_data import shapes_agree
+
+
+@dataclass(frozen=True)
+class Check:
+    run: Callable[[Subject, Case], None]
+    applies: Callable[[Subject], bool]
+    # What is batched: "some" of the tensors, "any" (or none), "all", "none", or "nested".
+    batched: str = "some"
+    selection: Selection = field(default_factory=dict)
+    costly: bool = False  # gets a few cases, and not one for each subset of the tensors
+
+
+def _deterministic(subject: Subject) -> bool:
+    return not subject.random
+
+
+def _accepted(subject: Subject) -> bool:
+    return subject.error is None
+
+
+def _predictable(subject: Subject) -> bool:
+    return _accepted(subject) and not subject.random
+
+
+def _differentiable(subject: Subject) -> bool:
+    return bool(subject.differentiable) and not subject.random
+
+
+def _random_differentiable(subject: Subject) -> bool:
+    return bool(subject.differentiable) and subject.random
+
+
+def _only(**axes: object) -> Selection:
+    return select(axes)
+
+
+_VECTORS = _only(vectors_batched=True)
+_WIDE = _only(dtype=["float64", "float32"])
+_DUAL = _only(layout=["contiguous", "strided", "channels_last"])  # duals cannot overlap in memory
+_POISONED = _only(sizes=(3,), layout=["contiguous", "strided", "channels_last"])
+_NUMERICAL = _only(sizes=(2,), dtype="float64", layout="contiguous", grad_mode=True)
+_PLAIN = _only(sizes=(3,), position="first", layout="contiguous", grad_mode=True, path="fused")
+_NO_DATA = _only(device="cpu", path="fused")
+_MODES = _only(randomness=["different", "same", "error"])
+
+CHECKS = {
+    "vmap": Check(forward, _deterministic),
+    "ran": Check(rule_ran, lambda s: bool(s.rule) and _accepted(s), "all", _PLAIN | _WIDE, True),
+    "vmap(vjp)": Check(partial(mapped, VJP), _differentiable),
+    "vmap(grad)": Check(partial(mapped, GRAD), _differentiable),
+    "vjp(vmap)": Check(partial(through_vmap, by_vjp), _differentiable, "some", _VECTORS),
+    "backward(vmap)": Check(partial(through_vmap, by_autograd), _differentiable, "some", _VECTORS),
+    "vmap(jvp)": Check(partial(mapped, JVP), _differentiable, "any", _DUAL),
+    "jacrev": Check(partial(cotangents_alone, by_vjp), _differentiable, "none"),
+    "vmap(backward)": Check(partial(cotangents_alone, by_autograd), _differentiable, "none"),
+    "nested": Check(partial(mapped, FORWARD), _deterministic, "nested"),
+    "nested(grad)": Check(partial(mapped, GRAD), _differentiable, "nested"),
+    "grad(grad)": Check(partial(mapped, GRAD_GRAD), _differentiable, "some", _WIDE),
+    "gradgradcheck": Check(
+        partial(finite_differences, gradgradcheck), _differentiable, "some", _NUMERICAL, True
+    ),
+    "nan": Check(partial(isolated, FORWARD), _predictable, "some", _POISONED),
+    "nan(grad)": Check(partial(isolated, GRAD), _differentiable, "some", _POISONED),
+    "meta": Check(partial(shapes_agree, "meta", FORWARD), _accepted, "some", _NO_DATA, True),
+    "meta(grad)": Check(
+        partial(shapes_agree, "meta", GRAD), _differentiable, "some", _NO_DATA, True
+    ),
+    "fake cuda": Check(partial(shapes_agree, "cuda", FORWARD), _accepted, "some", _NO_DATA, True),
+    "random": Check(randomness, lambda s: s.random, "any", _MODES),
+    "random(vjp)": Check(gradient_follows_draws, _random_differentiable, "some", _NUMERICAL),
+    "gradcheck": Check(
+        partial(finite_differences, gradcheck), _random_differentiable, "some", _NUMERICAL, True
+    ),
+}

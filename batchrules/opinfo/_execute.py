@@ -1,0 +1,37 @@
+"""Runs the vmap side of a case, and judges its errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+import batchrules
+
+from ._case import Case
+from ._compare import Mismatch
+
+
+class Skip(Exception):
+    """The loop gives nothing to compare with."""
+
+
+@contextmanager
+def conditions(case: Case) -> Iterator[None]:
+    path = batchrules.portable() if case.path == "portable" else nullcontext()
+    with batchrules.strict(), path, torch.set_grad_enabled(case.grad_mode):
+        yield
+
+
+def is_rejection(error: Exception) -> bool:
+    """A missing rule or a broken assertion must not pass for a rejection."""
+    return not any(words in str(error) for words in ("fallback", "INTERNAL ASSERT"))
+
+
+def must_raise(run: Callable[[], object], why: str) -> None:
+    try:
+        run()
+    except Exception as error:
+        if is_rejection(error) or "INTERNAL ASSERT" in why:
+            return
+        raise
+    raise Mismatch(f"vmap succeeds, but {why}")
