@@ -1,0 +1,1 @@
+"""Per-sample gradients by every method, side by side. Run with `make bench`."""

@@ -1,0 +1,113 @@
+"""The models, each with a batch of random inputs of its usual size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Task:
+    """A classifier, a maker of `n` inputs, and the batch size."""
+
+    model: nn.Module
+    draw: Callable[[int], Tensor]
+    size: int
+    autocast: bool = False
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(0)
+        return self.draw(self.size), torch.randint(CLASSES, (self.size,))
+
+    def loss(self, model: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            return nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
+
+
+def _reals(*shape: int) -> Callable[[int], Tensor]:
+    return lambda n: torch.randn(n, *shape)
+
+
+def _tokens(vocabulary: int, length: int) -> Callable[[int], Tensor]:
+    return lambda n: torch.randint(vocabulary, (n, length))
+
+
+class _TextClassifier(nn.Module):
+    """Averages over the positions of whatever `body` makes of the embedded tokens."""
+
+    def __init__(self, vocabulary: int, width: int, body: nn.Module) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.body = body
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states = self.body(self.embed(tokens))
+        logits: Tensor = self.head((states[0] if isinstance(states, tuple) else states).mean(1))
+        return logits
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # Opacus and ExpandedWeights need each embedding's input to have the batch dimension.
+        positions = torch.arange(tokens.size(1)).expand(tokens.shape)
+        logits: Tensor = self.model(tokens, position_ids=positions).logits
+        return logits
+
+
+def _perceptron(width: int, size: int) -> Task:
+    hidden = [nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    return Task(nn.Sequential(*hidden, nn.Linear(width, CLASSES)), _reals(width), size)
+
+
+def _convnet() -> Task:
+    stages = [
+        nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.GroupNorm(4, b), nn.SiLU(), nn.MaxPool2d(2))
+        for a, b in ((3, 32), (32, 64), (64, 96))
+    ]
+    model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(96 * 16, CLASSES))
+    return Task(model, _reals(3, 32, 32), 32)
+
+
+def _text(body: nn.Module) -> Task:
+    return Task(_TextClassifier(2000, 128, body), _tokens(2000, 96), 32)
+
+
+def _encoder() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+
+def _resnet() -> Task:
+    from torchvision.models import resnet18
+
+    return Task(resnet18(num_classes=CLASSES).eval(), _reals(3, 224, 224), 16)
+
+
+def _distilbert() -> Task:
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    config = DistilBertConfig(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
+    config.num_labels = CLASSES
+    model = _Logits(DistilBertForSequenceClassification(config))
+    return Task(model, _tokens(config.vocab_size, 128), 4)
+
+
+TASKS: dict[str, Callable[[], Task]] = {
+    "Tiny MLP": lambda: _perceptron(64, 64),
+    "MLP": lambda: _perceptron(512, 64),
+    "CNN": _convnet,
+    "CNN, bfloat16": lambda: replace(_convnet(), autocast=True),
+    "LSTM": lambda: _text(nn.LSTM(128, 128, batch_first=True)),
+    "GRU": lambda: _text(nn.GRU(128, 128, batch_first=True)),
+    "Transformer": lambda: _text(_encoder()),
+    "ResNet-18": _resnet,
+    "DistilBERT": _distilbert,
+}
