@@ -1,0 +1,72 @@
+# Each target sets up what it needs: a virtual environment, the dependencies and the build.
+#   make test TORCH=2.13.0    another release of torch, in an environment of its own
+#   make test PY=python       the environment that you are in, with nothing installed into it
+TORCH ?= 2.14.1
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+ARGS ?=
+
+ifeq ($(origin PY),command line)
+needs =
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PY = $(VENV)/bin/python
+needs = $(addprefix $(VENV)/.has-,$(1))
+endif
+
+# The published torchvision does not import beside the CPU wheel of 2.13.
+VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
+CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h')
+CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
+
+.PHONY: demo test lint format bench asan operators check-operators check-install clean
+.NOTPARALLEL:
+
+demo: $(call needs,demo)
+	$(PY) examples/demo.py $(ARGS)
+
+test: $(call needs,test $(VISION))
+	$(PY) -m batchrules build
+	$(PY) -m pytest $(ARGS)
+
+lint: $(call needs,test lint)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	@$(CLANG_FORMAT) --dry-run --Werror $(CPP)
+	$(PY) -m mypy
+
+format: $(call needs,lint)
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
+	@$(CLANG_FORMAT) -i $(CPP)
+
+bench: $(call needs,examples $(VISION))
+	$(PY) -m benchmarks $(ARGS)
+
+# Python is not built with the sanitizer, so its runtime is preloaded, and with it the C++ runtime
+# whose exceptions it intercepts. Python itself leaks at exit.
+asan: export BATCHRULES_SANITIZE = 1
+asan: export ASAN_OPTIONS = detect_leaks=0
+asan: $(call needs,test)
+	$(PY) -c 'import os; os.environ["BATCHRULES_DISABLE"] = "1"; import batchrules._cache as c; c.binary()'
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(PY) -m pytest --capture=sys tests/test_kernels.py $(ARGS)
+
+operators: $(call needs,demo)
+	$(PY) scripts/operator_table.py
+
+check-operators: $(call needs,demo)
+	$(PY) scripts/operator_table.py --check
+
+check-install:
+	$(PYTHON) scripts/check_install.py $(ARGS)
+
+clean:
+	rm -rf build dist *.egg-info .venv-* .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet 'torch==$(TORCH)' --editable '.[$*]'
+	touch $@

@@ -1,0 +1,117 @@
+"""per_sample_grad on unmodified models of other libraries, at toy sizes with random weights."""
+
+import pytest
+import torch
+from per_sample import check, output_loss
+
+import batchrules
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+REAL = torch.arange(5) < torch.tensor([5, 2, 4])[:, None]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def vision(library):
+    reason = "torchvision is not installed: it does not import beside the CPU wheel of torch 2.13"
+    pytest.importorskip("torchvision", reason=reason)
+    return pytest.importorskip(library)
+
+
+def convnext(models, stochastic_depth=0.0):
+    blocks = [models.convnext.CNBlockConfig(4, 8, 2), models.convnext.CNBlockConfig(8, None, 2)]
+    return models.ConvNeXt(blocks, stochastic_depth, layer_scale=1.0, num_classes=3)
+
+
+TORCHVISION = {
+    "resnet": lambda m: m.ResNet(m.resnet.BasicBlock, [1, 1, 1, 1], num_classes=3),
+    "densenet": lambda m: m.DenseNet(4, (2, 2), 8, num_classes=3, memory_efficient=True),
+    "shufflenet": lambda m: m.ShuffleNetV2([1, 1, 1], [4, 8, 8, 16, 16], num_classes=3),
+    "convnext": convnext,
+    "swin": lambda m: m.SwinTransformer([4, 4], 4, [2], [2], [4, 4], stochastic_depth_prob=0.0),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_torchvision(name, training):
+    model = TORCHVISION[name](vision("torchvision").models).train(training).double()
+    check(model, output_loss, torch.randn(2, 3, 40, 40).double(), tolerance=1e-8)
+
+
+def test_stochastic_depth_draws_for_each_sample():
+    model = convnext(vision("torchvision").models, stochastic_depth=0.5)
+    same = torch.randn(1, 3, 8, 8).expand(32, -1, -1, -1)
+    gradients = batchrules.per_sample_grad(model, output_loss, strict=True)(same)
+    dropped = gradients["features.3.1.layer_scale"].flatten(1).eq(0).all(1)
+    assert 0 < dropped.sum() < 32
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("test_vit", {"img_size": 48, "depth": 1}),
+        ("test_efficientnet", {}),
+        ("test_nfnet", {}),
+    ],
+)
+def test_timm(name, options):
+    model = vision("timm").create_model(name, num_classes=3, **options).double()
+    check(model, output_loss, torch.randn(2, 3, 48, 48).double(), tolerance=1e-8)
+
+
+DECODER = {"intermediate_size": 16, "num_key_value_heads": 1}
+LANGUAGE_MODELS = {
+    "BertForMaskedLM": {"intermediate_size": 16},
+    "GPT2LMHeadModel": {},
+    "LlamaForCausalLM": DECODER,
+    "MixtralForCausalLM": {**DECODER, "num_local_experts": 3},
+    "OPTForCausalLM": {"ffn_dim": 16},
+    "T5ForConditionalGeneration": {"d_kv": 4, "d_ff": 16, "decoder_start_token_id": 0},
+}
+
+
+def language_model(name):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return kind(kind.config_class(**sizes, **tokens, **LANGUAGE_MODELS.get(name, {})))
+
+
+def padded_batch():
+    ids = torch.randint(3, 20, REAL.shape)
+    return {"input_ids": ids, "attention_mask": REAL.long(), "labels": ids.where(REAL, -100)}
+
+
+def text_loss(model, **batch):
+    return model(**batch).loss
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_transformers_with_padding(name):
+    check(language_model(name).eval(), text_loss, **padded_batch())
+
+
+def test_a_classifier_that_selects_its_labels():
+    model = language_model("DebertaV2ForSequenceClassification").eval()
+    check(model, text_loss, **padded_batch() | {"labels": torch.tensor([0, 1, 1])})
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora(checkpointing):
+    peft = pytest.importorskip("peft")
+    model = language_model("LlamaForCausalLM")
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False)).train()
+    check(model, text_loss, **padded_batch())
+
+
+def test_diagnose_finds_the_branch_on_the_mask():
+    report = batchrules.diagnose(language_model("BertForMaskedLM"), text_loss, **padded_batch())
+    assert {obstacle.cost for obstacle in report.obstacles} == {"split"}
+    assert any("transformers" in obstacle.file for obstacle in report.obstacles)
+    assert report.max_difference < 1e-4 * report.max_gradient
