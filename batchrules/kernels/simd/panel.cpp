@@ -161,7 +161,18 @@ void unpack(const float* from, int64_t pitch, int64_t rows, int64_t columns, flo
 }
 
 void Packed::fill(Matrix from) const {
-  for (int64_t j = 0; j < columns; j += kPanel) {
+  // Contiguous rows are read from end to end, a few at a time, which the processor can foresee.
+  const int64_t whole = from.column_stride == 1 ? columns / kPanel * kPanel : 0;
+  for (int64_t top = 0; top < depth; top += 4) {
+    for (int64_t j = 0; j < whole; j += kPanel) {
+      for (int64_t k = top; k < smaller(top + 4, depth); ++k) {
+        const float* source = from.from(k, j).data;
+        float* target = data + j * depth + k * kPanel;
+        UNROLL for (int v = 0; v < kPanel; v += kFloats) store(target + v, load(source + v));
+      }
+    }
+  }
+  for (int64_t j = whole; j < columns; j += kPanel) {
     const int64_t width = smaller(kPanel, columns - j);
     pack(from.from(0, j), depth, width, data + j * depth, pitch_of(width));
   }
