@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_loop import loop, randn
+from against_loop import assert_like_loop, loop, randn
 from torch import nn
-from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vmap
+from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vjp, vmap
 
 import batchrules
 
@@ -162,3 +162,20 @@ def test_a_convolution_casts_its_bias_as_the_loop_does(in_dims):
     with batchrules.strict():
         got = vmap(convolve, in_dims)(*args)
     close(got, loop(convolve, in_dims)(*args))
+
+
+@pytest.mark.parametrize("width", [5, 29, 50])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(3, 3, 3), (3, 16, 1), (16, 3, 1), (4, 8, 2), (16, 16, 1)]
+)
+def test_an_infinite_pixel_reaches_only_the_taps_that_read_it(inputs, outputs, groups, width):
+    # Positive integers: every order of summing is exact, and makes no NaN of an infinity.
+    positive = lambda *shape: torch.randint(1, 4, shape).float()
+    x, weight = positive(3, 1, inputs, 6, width), positive(outputs, inputs // groups, 3, 3)
+    x[1, 0, 1, 2, -1] = x[2, 0, 0, 3, 0] = torch.inf
+
+    def both_passes(x, seed):
+        y, pull_back = vjp(lambda x, weight: F.conv2d(x, weight, groups=groups), x, weight)
+        return y, pull_back(seed)
+
+    assert_like_loop(both_passes, x, positive(3, 1, outputs, 4, width - 2))

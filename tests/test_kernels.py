@@ -103,17 +103,21 @@ def linear(draw):
 
 
 @st.composite
-def convolution(draw):
+def convolution(draw, on_planes=False):
+    """Few channels and long lines are what the kernels on planes take."""
     rank = draw(st.sampled_from([2, 1, 2, 3]))
     stride, dilation = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2]))
     kernel = [draw(st.sampled_from([3, 1, 2, 5][: 5 - rank])) for _ in range(rank)]
     groups, transposed = draw(st.sampled_from([1, 1, 2, 3, 17])), draw(st.integers(0, 3)) == 3
     channels = st.sampled_from([1, 1, 2]) if groups == 17 else sizes(70 // groups)
     inputs, outputs = draw(channels), draw(channels)
+    extras = draw(shapes(rank, 200))
+    if on_planes:
+        inputs, outputs = draw(st.permutations([draw(st.integers(1, 4)), min(outputs, 13)]))
+        extras = [draw(st.integers(1, 16 // rank)) for _ in range(rank - 1)] + [draw(sizes(130))]
     padding = draw(st.integers(0, dilation * (min(kernel) - 1) // 2 + (not transposed)))
     space = [
-        extra + max(0, dilation * (size - 1) - 2 * padding)
-        for extra, size in zip(draw(shapes(rank, 200)), kernel)
+        extra + max(0, dilation * (size - 1) - 2 * padding) for extra, size in zip(extras, kernel)
     ]
     weight = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
     layer = Conv(
@@ -185,6 +189,7 @@ CALLS = {
     "activation": activation(),
     "linear": linear(),
     "convolution": convolution(),
+    "convolution_on_planes": convolution(on_planes=True),
     "pointwise_convolution": pointwise_convolution(),
     "attention": attention(),
     "embedding": embedding(),

@@ -1,6 +1,6 @@
 // Convolution as products over shifted views. An image is copied once, with its padding and with
 // its channels innermost; every tap of the filter is then an offset into that copy. Vectors run
-// over channels, so they are full at any map size, stride and dilation.
+// over channels, so they are full at any map size, stride and dilation. planes.h has the other way.
 #pragma once
 
 #include "batchrules/kernels/simd/support.h"
@@ -25,6 +25,7 @@ struct List {
 struct Phase {
   List outputs, origins;  // Each output position, in order, and its offset.
   List taps, shifts;      // Each tap's index in the filter, and what it adds to the offset.
+  int64_t width;          // Of its lines: the outputs that differ in the last dimension alone.
 };
 
 struct Plan {
@@ -32,6 +33,9 @@ struct Plan {
   const int64_t* places;  // The offset of each input position.
   const Phase* phases;
   int64_t phase_count, taps;
+  // On planes, the outputs of a line have consecutive offsets. For that, a stride deals each line
+  // of the input into `strands`. Transposed, it sets the outputs `spacing` apart instead.
+  int64_t input_width, strands, spacing;
 };
 
 // Element (group, output channel, input channel, tap) of a lane's filters. Taps or channels are
@@ -59,5 +63,9 @@ struct FilterGradient {
   Maps input, output;
   float* result;
 };
+
+// Either problem with vectors along the lines (planes.h). Positions must be contiguous.
+template <class Problem>
+struct OnPlanes : Problem {};
 
 }  // namespace batchrules::simd

@@ -12,6 +12,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace batchrules::simd::BATCHRULES_ISA {
