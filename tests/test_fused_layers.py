@@ -164,18 +164,30 @@ def test_a_convolution_casts_its_bias_as_the_loop_does(in_dims):
     close(got, loop(convolve, in_dims)(*args))
 
 
-@pytest.mark.parametrize("width", [5, 29, 50])
+@pytest.mark.parametrize("width", [5, 29, 70])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups"), [(3, 3, 3), (3, 16, 1), (16, 3, 1), (4, 8, 2), (16, 16, 1)]
 )
 def test_an_infinite_pixel_reaches_only_the_taps_that_read_it(inputs, outputs, groups, width):
     # Positive integers: every order of summing is exact, and makes no NaN of an infinity.
     positive = lambda *shape: torch.randint(1, 4, shape).float()
-    x, weight = positive(3, 1, inputs, 6, width), positive(outputs, inputs // groups, 3, 3)
+    x, weight = positive(3, 1, inputs, 9, width), positive(outputs, inputs // groups, 3, 3)
     x[1, 0, 1, 2, -1] = x[2, 0, 0, 3, 0] = torch.inf
 
     def both_passes(x, seed):
         y, pull_back = vjp(lambda x, weight: F.conv2d(x, weight, groups=groups), x, weight)
         return y, pull_back(seed)
 
-    assert_like_loop(both_passes, x, positive(3, 1, outputs, 4, width - 2))
+    assert_like_loop(both_passes, x, positive(3, 1, outputs, 7, width - 2))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 20), (20, 3), (33, 5)])
+def test_a_pointwise_filter_on_planes_too_large_for_the_cache(inputs, outputs):
+    small = lambda *shape: torch.randint(-2, 3, shape).float()  # Their sums are exact.
+    weight = small(outputs, inputs, 1, 1)
+
+    def both_passes(x, seed):
+        y, pull_back = vjp(F.conv2d, x, weight)
+        return y, pull_back(seed)
+
+    assert_like_loop(both_passes, small(3, 1, inputs, 211, 213), small(3, 1, outputs, 211, 213))

@@ -6,6 +6,8 @@
 namespace batchrules::kernels {
 namespace {
 
+constexpr int64_t kCachedFloats = 1 << 17;
+
 bool suits(const Tensor& x) { return fits_float(x) && simd::path() != simd::Path::kBaseline; }
 
 at::IntArrayRef spatial(const Tensor& tensor) { return tensor.sizes().slice(3); }
@@ -55,11 +57,13 @@ struct Layer {
     const int64_t width = output.back() / (transposed ? stride : 1);
     if (!depthwise && 2 * outputs <= vector) return width >= outputs;  // They are fuller there.
     // Otherwise planes save the transposes, which count where an output has few terms. Strides cost
-    // them moves of their own, and so does the sum over each vector of a gradient.
+    // them moves of their own. The bounds are where the two kernels were measured to break even.
     if (stride > 1 && (depthwise || transposed)) return false;
     const int64_t terms = inputs * c10::multiply_integers(filter);
-    return terms <= (depthwise || gradient ? 36 : 72) &&
-           2 * width >= (gradient && !depthwise ? 6 : 3) * vector;
+    if (!gradient) return terms <= (depthwise ? 36 : 72) && 2 * width >= 3 * vector;
+    // Each term of a gradient also pays for the end of every line, and for a sum over its vector.
+    return terms < 32 && (depthwise ? 4 : 7) * width >= terms * vector &&
+           c10::multiply_integers(output) >= 24 * vector;
   }
 
   Geometry geometry(bool on_planes) const {
@@ -101,9 +105,11 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const
   at::DimVector shape{lanes, batch, channels};
   shape.append(sizes.begin(), sizes.end());
   const int64_t positions = c10::multiply_integers(sizes);
-  // With positions innermost, a 1 x 1 filter is a product that transposes nothing.
-  if (!on_planes && layer.pointwise && !interleaved && !is_interleaved(input) && !bias.defined() &&
-      positions >= 128 && (weight.size(0) == 1 || batch == 1) && x.size(0) == lanes) {
+  // With positions innermost, a 1 x 1 filter is a product that transposes nothing. It also needs no
+  // copy of the planes, which counts once that would leave the cache.
+  if (layer.pointwise && (!on_planes || layer.inputs * positions > kCachedFloats) && !interleaved &&
+      !is_interleaved(input) && !bias.defined() && positions >= 128 &&
+      (weight.size(0) == 1 || batch == 1) && x.size(0) == lanes) {
     const Tensor matrix = filters.flatten(2);
     const Tensor planes = input.reshape({lanes * batch, layer.inputs, positions});
     return as_type(product(transposed ? matrix.mT() : matrix, planes, {}).view(shape),
