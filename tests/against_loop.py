@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import batchrules
 
@@ -11,16 +11,17 @@ def randn(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=torch.float64).to(dtype)
 
 
+def _entry(tree, dim, i):
+    return tree if dim is None else tree_map(lambda tensor: tensor.select(dim, i), tree)
+
+
 def loop(function, in_dims=0):
     def run(*args):
         dims = in_dims if isinstance(in_dims, tuple) else (in_dims,) * len(args)
         pairs = list(zip(args, dims, strict=True))
-        size = next(arg.shape[dim] for arg, dim in pairs if dim is not None)
+        size = next(tree_leaves(arg)[0].shape[dim] for arg, dim in pairs if dim is not None)
         with batchrules.disabled():
-            results = [
-                function(*(arg if dim is None else arg.select(dim, i) for arg, dim in pairs))
-                for i in range(size)
-            ]
+            results = [function(*(_entry(arg, dim, i) for arg, dim in pairs)) for i in range(size)]
         return tree_map(lambda *column: torch.stack(column), *results)
 
     return run

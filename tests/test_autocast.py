@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from against_loop import loop
 from common_layers import LAYERS, build, gradient
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import batchrules
 
@@ -14,12 +15,6 @@ NO_LSTM = "primitive descriptor for the LSTM"
 
 def autocast(function):
     return torch.autocast("cpu", dtype=torch.bfloat16)(function)
-
-
-def loop(function, *args):
-    with batchrules.disabled():
-        rows = [function(*tree_map(lambda t, i=i: t[i], args)) for i in range(SIZE)]
-    return tree_map(lambda *column: torch.stack(column), *rows)
 
 
 def assert_close_in_bfloat16(got, expected, exact):
@@ -44,13 +39,13 @@ def test_per_sample(name, dtype, transform, entered):
         return transform(inside(forward))(parameters, *inputs)
 
     try:
-        expected = outside(loop)(one, *inputs)
+        expected = outside(loop(one))(*inputs)
     except RuntimeError as error:  # autocast does not cover this layer
         cause = NO_LSTM if NO_LSTM in str(error) else r"dtype|scalar type"
         with pytest.raises(RuntimeError, match=cause):
             outside(torch.vmap(one))(*inputs)
         return
-    exact = loop(lambda *inputs: transform(forward)(parameters, *inputs), *wide)
+    exact = loop(lambda *inputs: transform(forward)(parameters, *inputs))(*wide)
     with batchrules.strict():
         got = outside(torch.vmap(one))(*inputs)
     assert_close_in_bfloat16(got, expected, exact)
@@ -63,7 +58,7 @@ def test_ensemble(name):
         k: torch.stack([v * (1 + i / 4) for i in range(SIZE)]) for k, v in parameters.items()
     }
     try:
-        expected = loop(autocast(forward), stacked, *inputs)
+        expected = loop(autocast(forward))(stacked, *inputs)
     except RuntimeError as error:
         if NO_LSTM not in str(error):
             raise
@@ -72,7 +67,7 @@ def test_ensemble(name):
         return
     with batchrules.strict():
         got = autocast(torch.vmap(forward))(stacked, *inputs)
-    assert_close_in_bfloat16(got, expected, loop(forward, stacked, *inputs))
+    assert_close_in_bfloat16(got, expected, loop(forward)(stacked, *inputs))
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -81,7 +76,7 @@ def test_inference_path_of_an_encoder_layer(norm_first):
     layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, norm_first=norm_first)
     x = torch.randn(SIZE, 2, 5, 4, generator=torch.manual_seed(0))
     got = autocast(torch.vmap(layer.eval()))(x)
-    assert_close_in_bfloat16(got, loop(autocast(layer), x), loop(layer, x))
+    assert_close_in_bfloat16(got, loop(autocast(layer))(x), loop(layer)(x))
 
 
 @pytest.mark.parametrize(
@@ -96,4 +91,4 @@ def test_packed_sequences(kind, options):
         return output.data, state
 
     got = autocast(torch.vmap(forward))(x)
-    assert_close_in_bfloat16(got, loop(autocast(forward), x), loop(forward, x))
+    assert_close_in_bfloat16(got, loop(autocast(forward))(x), loop(forward)(x))

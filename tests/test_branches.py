@@ -12,11 +12,6 @@ from batchrules import per_sample_grad
 LENGTHS = torch.tensor([4, 2, 4, 1, 2])
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def guarded(n):
     try:
         return int(n)

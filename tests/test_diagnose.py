@@ -11,11 +11,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from batchrules import diagnose
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @torch.library.custom_op("batchrules_tests::lacks_rule", mutates_args=())
 def lacks_rule(x: torch.Tensor) -> torch.Tensor:
     return x + 1

@@ -13,11 +13,6 @@ import batchrules
 IDS = torch.tensor([[0, 0, 0, 1], [1, 2, 2, 3], [3, 1, 3, 0]])
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def table_gradient(lookup, **options):
     return grad(lambda table, ids: lookup(ids, table, **options).sin().sum())
 

@@ -57,14 +57,10 @@ def detached(parameters):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
-def test_any_number_of_threads(task, threads):
+def test_any_number_of_threads(task, threads, set_threads):
     loss, parameters, inputs, expected = task
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        close(vmap(grad(loss), (None, 0))(detached(parameters), inputs), expected)
-    finally:
-        torch.set_num_threads(before)
+    set_threads(threads)
+    close(vmap(grad(loss), (None, 0))(detached(parameters), inputs), expected)
 
 
 def test_an_ordinary_backward_after_vmap_sums_the_samples(task):

@@ -216,12 +216,9 @@ def cases(draw, subject):
     )
 
 
-@pytest.fixture(autouse=True, scope="module")
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+@pytest.fixture(autouse=True)
+def two_threads(set_threads):
+    set_threads(2)
 
 
 @pytest.mark.parametrize("kernel", CALLS)

@@ -9,11 +9,6 @@ from torch.func import grad_and_value, hessian, vmap
 REGRESSION = [F.mse_loss, F.huber_loss, F.smooth_l1_loss, F.l1_loss, F.binary_cross_entropy]
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("loss", REGRESSION)
 def test_every_prediction_against_every_target(loss):
     x, y, both = randn(3, 4).sigmoid(), randn(2, 4).sigmoid(), grad_and_value(loss)

@@ -15,11 +15,6 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from batchrules import per_sample_grad
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 class ReadsItsStatistics(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x) + self.running_mean[:, None, None] * x

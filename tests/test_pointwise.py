@@ -22,11 +22,6 @@ OPERATORS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("shape", [(), (4,)], ids=["scalar", "vector"])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_sample_without_dimensions_promotes_as_in_a_loop(name, shape):

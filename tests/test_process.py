@@ -85,15 +85,11 @@ def test_memory_does_not_grow_over_ten_thousand_steps():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_results_repeat_at_a_fixed_thread_count(kind):
+def test_results_repeat_at_a_fixed_thread_count(kind, set_threads):
     small = Small.of(kind)
     x, y = small.batch(600)  # Enough for the kernels to use their threads.
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(2)
-        first, *others = (small.per_sample(small.parameters(), x, y) for _ in range(3))
-    finally:
-        torch.set_num_threads(before)
+    set_threads(2)
+    first, *others = (small.per_sample(small.parameters(), x, y) for _ in range(3))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 

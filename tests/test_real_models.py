@@ -10,11 +10,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 REAL = torch.arange(5) < torch.tensor([5, 2, 4])[:, None]
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def vision(library):
     reason = "torchvision is not installed: it does not import beside the CPU wheel of torch 2.13"
     pytest.importorskip("torchvision", reason=reason)

@@ -9,11 +9,6 @@ from torch.func import grad, vmap
 ORDERS = torch.tensor([[2, 0, 1], [0, -1, 1], [1, 2, 0]])
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize(
     "function",
     [

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._batch import Batch
 from ._case import Case
 from ._compare import agree, unchanged
-from ._execute import Skip, conditions, is_rejection, must_raise
+from ._execute import Skip, conditions, is_rejection, loop_or_skip, must_raise
 from ._loop import LoopRaised, loop
 from ._subject import Flat, Results, Subject, identical
 from ._transforms import FORWARD, VJP, Transform, gradients, matching, restrict
@@ -87,10 +87,7 @@ def isolated(transform: Transform, subject: Subject, case: Case) -> None:
     def others(results: Results) -> Results:
         return {name: torch.cat([result[:1], result[2:]]) for name, result in results.items()}
 
-    try:
-        loop(batch, transform)
-    except LoopRaised as raised:
-        raise Skip from raised
+    loop_or_skip(batch, transform)
     _compare(batch, transform, lambda: others(batch.vmap(function)(*batch.tensors())), others)
 
 

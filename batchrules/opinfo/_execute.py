@@ -7,12 +7,23 @@ import torch
 
 import batchrules
 
+from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
+from ._loop import LoopRaised, loop
+from ._subject import Results
+from ._transforms import Transform
 
 
 class Skip(Exception):
     """The loop gives nothing to compare with."""
+
+
+def loop_or_skip(batch: Batch, transform: Transform) -> Results:
+    try:
+        return loop(batch, transform)
+    except LoopRaised as raised:
+        raise Skip from raised
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._batch import Batch
 from ._case import Case
 from ._compare import TOLERANCES, Mismatch, same_metadata
-from ._execute import Skip, conditions, must_raise
+from ._execute import Skip, conditions, loop_or_skip, must_raise
 from ._loop import LoopRaised, loop
 from ._subject import Results, Subject, identical
 from ._transforms import FORWARD, VJP
@@ -30,10 +30,7 @@ def _run(batch: Batch, tensors: list[Tensor], seed: int) -> Results:
 
 def randomness(subject: Subject, case: Case) -> None:
     batch = Batch(subject, case)
-    try:
-        expected = loop(batch, FORWARD)
-    except LoopRaised as raised:
-        raise Skip from raised
+    expected = loop_or_skip(batch, FORWARD)
     if case.randomness == "error":
         if case.sizes == (0,):
             raise Skip
@@ -85,10 +82,7 @@ def _check_isolation(poisoned: Batch, clean: Results) -> None:
 def gradient_follows_draws(subject: Subject, case: Case) -> None:
     """In vmap(vjp), each entry's gradient is the slope of its output, given the same seed."""
     batch = Batch(subject, case, VJP.vectors(subject, case))
-    try:
-        loop(batch, VJP)
-    except LoopRaised as raised:
-        raise Skip from raised
+    loop_or_skip(batch, VJP)
     function = batch.vmap(VJP.build(subject.pure(in_loop=False), subject, case))
     tensors, count = batch.tensors(), len(subject.specs)
     directions = {i: torch.randn_like(tensors[i]) for i in case.wrt}

@@ -6,8 +6,7 @@ from .. import _library
 from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
-from ._execute import Skip, conditions
-from ._loop import LoopRaised, loop
+from ._execute import conditions, loop_or_skip
 from ._subject import Subject
 from ._transforms import FORWARD, GRAD
 
@@ -17,10 +16,7 @@ def rule_ran(subject: Subject, case: Case) -> None:
     before = _library.calls(subject.rule)
     for transform in (FORWARD, GRAD) if case.wrt else (FORWARD,):
         batch = Batch(subject, case, transform.vectors(subject, case))
-        try:
-            loop(batch, transform)
-        except LoopRaised as raised:
-            raise Skip from raised
+        loop_or_skip(batch, transform)
         function = transform.build(subject.pure(in_loop=False), subject, case)
         torch.manual_seed(0)
         with conditions(case):

@@ -41,6 +41,10 @@ class Sample:
         """Only these outputs have a specified value."""
         return replace(self, kept_outputs=kept)
 
+    def requested(self) -> "Sample":
+        """The last argument is an output mask. Some kernels also return what it leaves out."""
+        return self.outputs(*(i for i, wanted in enumerate(self.args[-1]) if wanted))
+
     def rejected(self) -> "Sample":
         """The loop raises, so vmap must."""
         return replace(self, is_rejected=True)

@@ -85,6 +85,12 @@ def Index(high: int, *shape: int, low: int = 0) -> Spec:
     return Spec("Index", shape, lambda g: torch.randint(low, high, shape, generator=g), torch.int64)
 
 
+def Distinct(high: int, *shape: int, spatial: int = 1) -> Spec:
+    """Places below `high` that do not repeat within the last `spatial` dims."""
+    planes, count = shape[:-spatial], torch.Size(shape[-spatial:]).numel()
+    return T(*planes, high).map(lambda x: x.argsort()[..., :count].reshape(shape))
+
+
 def Mask(*shape: int) -> Spec:
     """Booleans."""
     return Spec("Mask", shape, lambda g: torch.rand(shape, generator=g) < 0.6, torch.bool)

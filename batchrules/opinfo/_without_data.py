@@ -14,8 +14,7 @@ import batchrules
 from ._batch import Batch
 from ._case import Case
 from ._compare import same_metadata
-from ._execute import Skip, conditions
-from ._loop import LoopRaised, loop
+from ._execute import Skip, conditions, loop_or_skip
 from ._subject import Subject
 from ._transforms import Transform
 
@@ -33,10 +32,7 @@ def shapes_agree(device: str, transform: Transform, subject: Subject, case: Case
     """The loop runs on the same device, because kernels differ in the shapes of what they save."""
     batch = Batch(subject, case, transform.vectors(subject, case))
     one, many = batch.sample(batch.points()[0]), batch.tensors()
-    try:
-        loop(batch, transform)  # these devices check less than a real one
-    except LoopRaised as raised:
-        raise Skip from raised
+    loop_or_skip(batch, transform)  # these devices check less than a real one
 
     def moved(tensors: list[Tensor]) -> list[Tensor]:
         return [

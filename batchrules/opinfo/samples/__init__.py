@@ -12,15 +12,19 @@ A file may also define `CPU_KERNELS`, from the names of operators that have no C
 functions that stand in for one while the file's operators are tested.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from .._op_db import OpDb
 from .._sample import S, Sample
-from .._tensors import Index, Like, Mask, OneOf, Pos, Prob, Spec, T, Uniform
+from .._tensors import Distinct, Index, Like, Mask, OneOf, Pos, Prob, Spec, T, Uniform
 
 Table = Mapping[str, Sequence[Sample | OpDb]]
+MASKS = [list(mask) for mask in itertools.product([True, False], repeat=3)]
 
 __all__ = [
+    "MASKS",
+    "Distinct",
     "Index",
     "Like",
     "Mask",

@@ -1,13 +1,10 @@
 """Convolution in one, two and three dimensions."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
 
-from . import S, Sample, T, Table
-
-MASKS = [list(mask) for mask in itertools.product([True, False], repeat=3)]
+from . import MASKS, S, Sample, T, Table
 
 
 class Conv(NamedTuple):
@@ -46,9 +43,9 @@ class Conv(NamedTuple):
     def backward(self, mask: list[bool] | None = None) -> Sample:
         mask = mask or [True, True, self.bias]
         tensors = T(*self.output()), T(*self.input), T(*self.weight).param()
-        sample = S(*tensors, [self.channels] if self.bias else None, *self.options(), mask)
-        # Some eager kernels also return gradients that were not asked for.
-        return sample.outputs(*(i for i, wanted in enumerate(mask) if wanted))
+        return S(
+            *tensors, [self.channels] if self.bias else None, *self.options(), mask
+        ).requested()
 
 
 LAYERS = [

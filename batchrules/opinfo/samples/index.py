@@ -2,12 +2,7 @@
 
 import torch
 
-from . import Index, Mask, OneOf, S, Sample, Spec, T, Table
-
-
-def Distinct(high: int, *shape: int) -> Spec:
-    """Indices that do not repeat within the last dim."""
-    return T(*shape[:-1], high).map(lambda x: x.argsort()[..., : shape[-1]])
+from . import Distinct, Index, Mask, OneOf, S, Sample, T, Table
 
 
 def _slices(*options: object, **keywords: object) -> list[Sample]:

@@ -11,13 +11,9 @@ def _filled(sample: Sample) -> bool:
     return all(0 not in arg.shape for arg in sample.args if isinstance(arg, Spec))
 
 
-def _requested(sample: Sample) -> Sample:
-    return sample.outputs(*(i for i, wanted in enumerate(sample.args[-1]) if wanted))
-
-
 def _values_alone(sample: Sample) -> Sample:
     """Variations of the saved statistics no longer belong to the input."""
-    return _requested(sample).no_grad()
+    return sample.requested().no_grad()
 
 
 def _from(name: str, **options: Any) -> list[OpDb]:
@@ -40,6 +36,6 @@ SAMPLES: Table = {
     "baddbmm": _from("baddbmm"),
     "convolution": [entry for name in CONVOLUTIONS for entry in _from(name)],
     "convolution_backward": [
-        entry for name in CONVOLUTIONS for entry in _from(name, then=_requested)
+        entry for name in CONVOLUTIONS for entry in _from(name, then=Sample.requested)
     ],
 }

@@ -1,19 +1,17 @@
 """Layer, group, batch, instance and RMS norm."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import Pos, S, Sample, Spec, T, Table
+from . import MASKS, Pos, S, Sample, Spec, T, Table
 
 aten = torch.ops.aten
 EPS = 1e-2
 X = T(2, 4, 5)
 ALL = [True, True, True]
-MASKS = [list(mask) for mask in itertools.product([True, False], repeat=3)]
 
 
 def W(*shape: int) -> Spec:
@@ -69,11 +67,6 @@ def dense_unless_batched(sample: Sample) -> Sample:
     So does its forward-mode formula on torch 2.13, which runs above vmap."""
     others = ["strided", "channels_last"]
     return sample.unless(batched=((),), layout=others).unless(check="vmap(jvp)", layout=others)
-
-
-def _wanted(sample: Sample) -> Sample:
-    """The meta kernel also returns gradients that were not asked for."""
-    return sample.outputs(*(i for i, wanted in enumerate(sample.args[-1]) if wanted))
 
 
 def _plus(samples: list[Sample], *extra: object) -> list[Sample]:
@@ -210,7 +203,7 @@ SAMPLES: Table = {
     "_batch_norm_with_update": _without([TRAIN[0], TRAIN[2]], 5),
     "batch_norm_backward": [
         _eager(S(X, X, W(4), ALL).via(_batch_unified)),
-        _wanted(S(T(6, 2), T(6, 2), W(2), [False, True, False]).via(_batch_unified)).no_grad(),
+        S(T(6, 2), T(6, 2), W(2), [False, True, False]).requested().via(_batch_unified).no_grad(),
     ],
     "_fused_rms_norm_backward": [
         S(T(2, 5), T(2, 5), [5], W(5), [True, True]).via(_rms).no_grad(),
@@ -223,7 +216,7 @@ SAMPLES: Table = {
         _eager(S(T(2, 3, 2, 2), T(2, 3, 2, 2), W(3), W(3), Var(3), None, None, False, EPS, ALL)),
         _exact(S(X, X, W(4), ALL).via(_batch), lambda x: x, [0, 2], [4, 1]),
         _batch_raw(ALL),
-        *(_wanted(S(X, X, W(4), m)).via(_batch).no_grad() for m in MASKS[1:-1]),
+        *(S(X, X, W(4), m).requested().via(_batch).no_grad() for m in MASKS[1:-1]),
     ],
     "rms_norm": [
         S(T(2, 5), [5], W(5), EPS),

@@ -1,7 +1,7 @@
 """The gradients of pooling and padding, whose arguments must have the same planes."""
 
-from . import S, Sample, T
-from .resampling import Distinct, _dense
+from . import Distinct, S, Sample, T
+from .resampling import _dense
 
 SAMPLES: dict[str, list[Sample]] = {}
 

@@ -4,13 +4,7 @@ from typing import Any
 
 import torch
 
-from . import OneOf, Prob, S, Spec, T, Table
-
-
-def Distinct(high: int, *shape: int, spatial: int) -> Spec:
-    """Places below `high` that do not repeat within the last `spatial` dims."""
-    planes, count = shape[:-spatial], torch.Size(shape[-spatial:]).numel()
-    return T(*planes, high).map(lambda x: x.argsort()[..., :count].reshape(shape))
+from . import Distinct, OneOf, Prob, S, T, Table
 
 
 def _dense(op: Any, *args: Any) -> Any:
