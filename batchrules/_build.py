@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-SUPPORTED_TORCH = ("2.13", "2.14")
+SUPPORTED_TORCH = ("2.13", "2.14", "2.16")
 _MEMORY_PER_JOB = 1.5 * 2**30
 
 
