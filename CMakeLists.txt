@@ -63,10 +63,13 @@ endfunction()
 
 # The rules only steer tensors, so they are optimised for a short build.
 add_library(batchrules MODULE ${CORE_SOURCES} ${KERNEL_SOURCES})
-add_rules(forward 4)
-add_rules(backward 2)
-add_rules(rewrites 2)
+add_rules(layers 3)
+add_rules(forward 3)
+add_rules(backward 1)
+add_rules(rewrites 1)
 set_source_files_properties(${CORE_SOURCES} PROPERTIES UNITY_GROUP core)
+# It includes all of autograd's nodes, which take long to read, and it seldom changes.
+set_source_files_properties(${SOURCE}/core/given_indices.cpp PROPERTIES UNITY_GROUP "")
 set_source_files_properties(${KERNEL_SOURCES} PROPERTIES UNITY_GROUP kernels)
 set_target_properties(batchrules PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(batchrules PRIVATE -O1)

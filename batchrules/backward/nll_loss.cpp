@@ -1,5 +1,5 @@
-#include "batchrules/backward/given_indices.h"
 #include "batchrules/core/class_loss.h"
+#include "batchrules/core/given_indices.h"
 
 namespace batchrules {
 namespace {

@@ -49,9 +49,16 @@ Tensor expand_lanes(const Tensor& tensor, const SymInt& lanes) {
 
 Tensor one_lane(const Tensor& tensor) { return tensor.defined() ? tensor.squeeze(0) : tensor; }
 
-Tensors Saved::call_pooled(Mask parameters, const Fused& op, const Rows& rows,
-                           Stack arguments) const {
-  if (!in_lanes || (parameters & ~shared) != 0) return op.call(std::move(arguments), in_lanes);
+size_t Context::option_index(const char* name) const {
+  return forward.schema().argumentIndexWithName(name).value() - forward.tensor_count();
+}
+
+Tensors Context::pooled(const Fused& op, const Rows& rows, Stack arguments) const {
+  bool pools = in_lanes;
+  for (size_t i = 0; i < input_list.size(); ++i) {
+    pools &= rows.outputs[i] != Rows::kParameter || has(shared, i);
+  }
+  if (!pools) return op.call(std::move(arguments), in_lanes);
   const Tensors tensors = tensors_of(std::span(arguments).first(op.tensor_count()));
   const SymInt lanes = count_lanes(tensors);
   for (size_t i = 0; i < tensors.size(); ++i) {

@@ -11,17 +11,6 @@ namespace batchrules {
 
 class Fused;
 
-// A set of a fused operator's tensor arguments, such as those that need a gradient.
-using Mask = int64_t;
-constexpr bool has(Mask mask, int index) { return (mask >> index & 1) != 0; }
-
-template <size_t N>
-Mask to_mask(const std::array<bool, N>& flags) {
-  Mask mask = 0;
-  for (size_t i = 0; i < N; ++i) mask |= Mask{flags[i]} << i;
-  return mask;
-}
-
 // The number of lanes among tensors, some of which may be absent or shared.
 SymInt count_lanes(at::TensorList tensors);
 // [L or 1, ...] -> [L, ...], as a view.
@@ -34,36 +23,82 @@ Tensor one_lane(const Tensor& tensor);
 struct Rows {
   static constexpr int64_t kParameter = -1;
   static constexpr int64_t kAnyLeading = -2;  // Any number of leading dimensions, even none.
+
+  template <class... Records>
+  static Dims of(const Records&... records) {
+    Dims dims;
+    (dims.insert(dims.end(), fields(records).begin(), fields(records).end()), ...);
+    return dims;
+  }
+
   Dims inputs, outputs;
 };
 
-// What a derivative has to work with.
-struct Saved {
-  Tensors inputs, outputs, grads;   // Undefined where absent, not kept, or zero.
-  std::span<const IValue> options;  // The arguments after the tensors.
-  Mask needs;
-  Mask shared;    // The inputs that are absent or have one lane.
-  bool in_lanes;  // Whether the tensors have the lane dimension, as below a vmap.
+// The records of an operator with one tensor argument, and with one result.
+template <class T = Tensor>
+struct Input {
+  T x{};
+};
+template <class T = Tensor>
+struct Output {
+  T y{};
+};
 
+// What a derivative has to work with, by position. Layers see it as Saved.
+struct Context {
+  // By its name in the schema.
   template <class T>
-  T option(size_t index) const {
-    return adapter::from_value<T>(options[index]);
+  T option(const char* name) const {
+    return adapter::Parameter<T>::read(options.subspan(option_index(name)));
   }
   template <class... Args>
   Tensors call(const Fused& op, const Args&... args) const;
-  // The same, but if the lanes share the inputs `parameters` they are passed as more rows of one
-  // sample. An ordinary backward pass after a vmap then gets the sums that it wants, with no
-  // gradient a lane.
-  Tensors call_pooled(Mask parameters, const Fused& op, const Rows& rows, Stack arguments) const;
+  // The same, but if the lanes share the parameters they are passed as more rows of one sample. An
+  // ordinary backward pass after a vmap then gets the sums that it wants, with no gradient a lane.
+  // The first results of `op` are the gradients of the inputs.
+  template <class... Args>
+  Tensors call_pooled(const Fused& op, const Rows& rows, const Args&... args) const {
+    return pooled(op, rows, adapter::to_stack(args...));
+  }
+  size_t option_index(const char* name) const;
+  Tensors pooled(const Fused& op, const Rows& rows, Stack arguments) const;
+
+  const Fused& forward;
+  Tensors input_list, output_list, grad_list;
+  std::span<const IValue> options;  // The arguments after the tensors.
+  Mask needs_mask;
+  Mask shared;    // The inputs that are absent or have one lane.
+  bool in_lanes;  // Whether the tensors have the lane dimension, as below a vmap.
+};
+
+template <template <class> class Inputs, template <class> class Outputs = Output>
+struct Saved : Context {
+  Saved(const Context& context) : Context(context) {}
+
+  // Undefined where absent, not kept, or zero.
+  const Inputs<Tensor> inputs = named<Inputs>(input_list);
+  const Outputs<Tensor> outputs = named<Outputs>(output_list), grads = named<Outputs>(grad_list);
+  const Inputs<bool> needs = members<Inputs>(needs_mask);
 };
 
 class Fused {
  public:
   // Takes the schema's arguments. A result may have one lane, if it is the same in all.
   using Function = Tensors (*)(std::span<const IValue>);
+
+  // These three adapt a layer's functions, which take and give records.
   template <auto function>
   static Tensors typed(std::span<const IValue> values) {
-    return adapter::invoke(function, values);
+    return as_list(adapter::invoke(function, values));
+  }
+  template <auto function>
+  static Tensors derived(const Context& context) {
+    return as_list(function(context));
+  }
+  template <auto function>
+  static Mask kept(Mask needs) {
+    const IValue argument = needs;
+    return mask_of(adapter::invoke(function, {&argument, 1}));
   }
 
   struct Definition {
@@ -81,7 +116,7 @@ class Fused {
     Function primitive = nullptr;
     // A gradient for each input that `needs` one. By default, or if this returns nothing, the
     // primitive form is differentiated.
-    Tensors (*derivative)(const Saved&) = nullptr;
+    Tensors (*derivative)(const Context&) = nullptr;
     // The inputs that the derivative reads, given those that need a gradient. The default is all.
     Mask (*keeps_inputs)(Mask needs) = nullptr;
     Mask keeps_outputs = 0;
@@ -93,16 +128,24 @@ class Fused {
 
   template <class... Args>
   Tensors operator()(const Args&... args) const {
-    return call({IValue(args)...}, false);
+    return call(adapter::to_stack(args...), false);
   }
   Tensors call(Stack arguments, bool in_lanes) const;
 
   const Definition& definition() const { return definition_; }
+  const c10::FunctionSchema& schema() const { return handle_->schema(); }
   size_t tensor_count() const { return tensor_count_; }
   // Runs the primitive form, with or without lanes as the last argument says.
   Tensors primitive(std::span<const IValue> arguments) const;
 
  private:
+  static Tensors as_list(Tensors results) { return results; }
+  template <template <class> class Record>
+    requires is_record<Record<Tensor>>
+  static Tensors as_list(const Record<Tensor>& results) {
+    return listed(results);
+  }
+
   Tensors run(Function function, std::span<const IValue> arguments) const;
   Tensors compute(std::span<const IValue> arguments) const;
   void batch(Call& call) const;
@@ -113,8 +156,8 @@ class Fused {
 };
 
 template <class... Args>
-Tensors Saved::call(const Fused& op, const Args&... args) const {
-  return op.call({IValue(args)...}, in_lanes);
+Tensors Context::call(const Fused& op, const Args&... args) const {
+  return op.call(adapter::to_stack(args...), in_lanes);
 }
 
 }  // namespace batchrules

@@ -9,15 +9,15 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-Tensors differentiate_primitive(const Fused& op, const Saved& saved) {
+Tensors differentiate_primitive(const Fused& op, const Context& saved) {
   std::vector<bool> wanted;
-  for (size_t i = 0; i < saved.inputs.size(); ++i) wanted.push_back(has(saved.needs, i));
+  for (size_t i = 0; i < saved.input_list.size(); ++i) wanted.push_back(has(saved.needs_mask, i));
   const auto forward = [&](const Tensors& inputs) {
     Stack arguments(inputs.begin(), inputs.end());
     arguments.insert(arguments.end(), saved.options.begin(), saved.options.end());
     return op.primitive(arguments);
   };
-  return pull_back(forward, saved.inputs, wanted, saved.grads);
+  return pull_back(forward, saved.input_list, wanted, saved.grad_list);
 }
 
 struct FusedBackward final : autograd::Node {
@@ -51,13 +51,14 @@ struct FusedBackward final : autograd::Node {
     all.insert(all.end(), grads.begin(), grads.end());
     const auto derive = [&](const Tensors& values) {
       const auto outputs = values.begin() + count, seeds = outputs + spec.outputs;
-      const Saved saved{{values.begin(), outputs},
-                        {outputs, seeds},
-                        {seeds, values.end()},
-                        options,
-                        needs,
-                        shared,
-                        options.back().toBool()};
+      const Context saved{op,
+                          {values.begin(), outputs},
+                          {outputs, seeds},
+                          {seeds, values.end()},
+                          options,
+                          needs,
+                          shared,
+                          options.back().toBool()};
       Tensors results = spec.derivative ? spec.derivative(saved) : Tensors();
       if (results.empty()) results = differentiate_primitive(op, saved);
       results.resize(count);

@@ -2,8 +2,8 @@
 
 namespace batchrules::kernels {
 
-Trace recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
-            const Tensor& bias, Cell cell, bool reverse) {
+Trace<> recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
+              const Tensor& bias, Cell cell, bool reverse) {
   const int64_t lanes = gates.size(0), steps = gates.size(1), batch = gates.size(2),
                 hidden = h.size(2);
   const auto sequence = [&](bool wanted) {
@@ -12,8 +12,8 @@ Trace recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor&
   const auto state = [&](bool wanted) {
     return empty_if(wanted, {lanes, batch, hidden}, at::kFloat);
   };
-  const Trace trace{sequence(true), state(true),    state(c.defined()),
-                    gates,          sequence(true), sequence(simd::gate_count(cell) > 1)};
+  const Trace<> trace{sequence(true), state(true),    state(c.defined()),
+                      gates,          sequence(true), sequence(simd::gate_count(cell) > 1)};
   Tensors in{weight, bias, h, c};
   for (auto& each : in) each = dense(each, at::kFloat);
   simd::run(simd::Recurrence{{lanes, steps, batch, hidden, cell, reverse, lanes_of<float>(in[0])},
@@ -29,8 +29,8 @@ Trace recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor&
   return trace;
 }
 
-TraceGradients recur_backward(const Trace& trace, const Tensor& c, const Tensor& weight, Cell cell,
-                              bool reverse) {
+TraceGradients recur_backward(const Trace<>& trace, const Tensor& c, const Tensor& weight,
+                              Cell cell, bool reverse) {
   Tensors in{weight, trace.y,     trace.last_h,   trace.last_c,
              c,      trace.gates, trace.previous, trace.inner};
   for (auto& each : in) each = dense(each, at::kFloat);

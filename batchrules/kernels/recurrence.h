@@ -10,11 +10,12 @@ namespace batchrules::kernels {
 using simd::Cell;
 
 // What the steps leave behind. Only an LSTM has c.
+template <class T = Tensor>
 struct Trace {
-  Tensor y, last_h, last_c;
-  Tensor gates;     // After their activations.
-  Tensor previous;  // h before each step.
-  Tensor inner;     // An LSTM's c after each step, or what h adds to a GRU's new gate.
+  T y{}, last_h{}, last_c{};
+  T gates{};     // After their activations.
+  T previous{};  // h before each step.
+  T inner{};     // An LSTM's c after each step, or what h adds to a GRU's new gate.
 };
 
 // The gradients of the gates before their activations, on the input's side and on the state's.
@@ -23,11 +24,11 @@ struct TraceGradients {
 };
 
 // `gates` is what the input adds to each gate. It is contiguous, has all lanes, and is overwritten.
-Trace recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
-            const Tensor& bias, Cell cell, bool reverse);
+Trace<> recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
+              const Tensor& bias, Cell cell, bool reverse);
 
 // The trace's y, last_h and last_c hold their gradients, which may be absent.
-TraceGradients recur_backward(const Trace& trace, const Tensor& c, const Tensor& weight, Cell cell,
-                              bool reverse);
+TraceGradients recur_backward(const Trace<>& trace, const Tensor& c, const Tensor& weight,
+                              Cell cell, bool reverse);
 
 }  // namespace batchrules::kernels

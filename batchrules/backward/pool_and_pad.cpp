@@ -1,0 +1,72 @@
+// The gradients of pooling and padding. Their kernels count the planes of one argument and walk
+// the others as far, which under a folded batch would pair planes of different samples.
+#include "batchrules/core/given_indices.h"
+#include "batchrules/core/leading.h"
+
+namespace batchrules {
+namespace {
+
+// grad [N, C, *O], self [N, C, *S] and perhaps, last of all, indices [N, C, *O] into a plane of
+// `self`. N is optional. These are no probes, since the eager kernels would overrun too.
+void check_planes(Call& call) {
+  const std::string name = call.name();
+  const int64_t spatial = name[name.find_first_of("123")] - '0';
+  const Tensor grad = call[0].toTensor(), self = call[1].toTensor();
+  const int64_t leading = self.dim() - spatial;
+  RULE_CHECK(leading == 1 || leading == 2, "expected an input of ", spatial + 1, " or ",
+             spatial + 2, " dimensions, but got ", self.dim());
+  RULE_CHECK(grad.dim() == self.dim() &&
+                 grad.sym_sizes().slice(0, leading) == self.sym_sizes().slice(0, leading),
+             "a gradient of shape ", grad.sym_sizes(), " does not fit an input of shape ",
+             self.sym_sizes());
+  if (call.schema().arguments().back().name() != "indices") return;
+
+  const Batched indices = Batched::unwrap(call.values().back().toTensor());
+  RULE_CHECK(indices.dtype() == at::kLong && grad.sym_sizes().equals(indices.sizes()),
+             "the indices must be int64, and have the gradient's shape");
+  if (indices_are_trusted()) return;
+  // Plain max pooling skips an index of -1.
+  require_indices(indices.value, name.starts_with("aten::max_pool") ? -1 : 0,
+                  product(self.sym_sizes().slice(leading)));
+}
+
+void by_pytorch(Call& call) {
+  check_planes(call);
+  call.stock();
+}
+
+void folded(Call& call) {
+  check_planes(call);
+  fold_into_first(call);
+}
+
+// PyTorch's rule copies channels-last indices into planes, and the kernel then copies them back.
+void max_pool2d(Call& call) {
+  check_planes(call);
+  for (auto& value : call.values()) {
+    value = map_tensors(value, [](const Tensor& each) { return Batched::unwrap(each).folded(); });
+  }
+  // The derivative views each plane of indices as a row, so only those that it could not are
+  // copied.
+  const Tensor indices = call.values().back().toTensor();
+  call.values().back() = indices.flatten(-2).view_symint(indices.sym_sizes());
+  call.dispatch();
+  call[0] = Batched::unfolded(call[0].toTensor()).wrap();
+}
+
+}  // namespace
+
+RULES(rules) {
+  rules.handle(
+      Kind::kRule, by_pytorch,
+      {"max_pool3d_with_indices_backward", "adaptive_max_pool2d_backward",
+       "adaptive_max_pool3d_backward", "avg_pool2d_backward", "avg_pool3d_backward",
+       "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward",
+       "reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward",
+       "replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward"});
+  rules.handle(Kind::kRule, max_pool2d, {"max_pool2d_with_indices_backward"});
+  rules.handle(Kind::kRule, folded,
+               {"fractional_max_pool2d_backward", "fractional_max_pool3d_backward"});
+}
+
+}  // namespace batchrules

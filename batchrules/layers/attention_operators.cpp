@@ -1,0 +1,124 @@
+// scaled_dot_product_attention, caught above autograd since flash kernels have first derivatives
+// only, and the CPU's flash operators.
+#include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
+
+#include "batchrules/core/rules.h"
+#include "batchrules/layers/attention.h"
+
+namespace batchrules {
+namespace {
+
+Tensor additive(const Tensor& mask, ScalarType dtype) {
+  if (!mask.defined() || mask.scalar_type() != at::kBool) return mask;
+  const Tensor hidden =
+      at::full({}, -std::numeric_limits<double>::infinity(), mask.options().dtype(dtype));
+  return at::where(mask, at::zeros_like(hidden), hidden);
+}
+
+// PyTorch's fused kernels serve unless more than a first derivative of the inputs may be taken.
+bool needs_formula(const Heads& heads, double dropout) {
+  const auto recorded = [](const Tensor& each) {
+    return each.defined() && at::GradMode::is_enabled() && innermost_value(each).requires_grad();
+  };
+  const bool outside = recorded(heads.query) || recorded(heads.key) || recorded(heads.value);
+  return count_transforms(Transform::kJvp) > 0 ||
+         count_transforms(Transform::kGrad) + outside > 1 || recorded(heads.mask) ||
+         (dropout > 0 && any_vmap_shares_randomness());
+}
+
+// The flash kernels take [N, H, T, E], so fewer leading dimensions are filled up and more are
+// joined.
+Tensor as_4d(const Tensor& tensor, const Tensor& query) {
+  if (!tensor.defined() || query.dim() == 4) return tensor;
+  Tensor result = tensor;
+  while (result.dim() < std::max<int64_t>(query.dim(), 4)) result = result.unsqueeze(0);
+  if (query.dim() < 4) return result;
+  const int64_t outer = query.dim() - 3;
+  return result
+      .expand_symint(concat(query.sym_sizes().slice(0, outer), result.sym_sizes().slice(outer)))
+      .flatten(0, outer - 1);
+}
+
+// The heads, with any leading dimensions, need no broadcasting.
+bool is_plain(const Heads& h, bool grouped) {
+  const int64_t rank = h.query.dim();
+  if (h.key.dim() != rank || h.key.sym_sizes() != h.value.sym_sizes() || (grouped && rank < 3))
+    return false;
+  const int64_t outer = rank - 2 - grouped;
+  const Shape scores = concat(h.query.sym_sizes().slice(0, rank - 1), h.key.sym_size(-2));
+  return h.key.sym_sizes().slice(0, outer) == h.query.sym_sizes().slice(0, outer) &&
+         (!h.mask.defined() ||
+          (!h.causal && h.mask.dim() >= 2 && at::is_expandable_to(h.mask.sym_sizes(), scores)));
+}
+
+std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                const Tensor& mask, double dropout, bool causal,
+                                std::optional<double> scale, bool grouped) {
+  RULE_EXPECT(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
+              "expected inputs of at least 2 dimensions");
+  if (query.sym_numel() == 0 || key.sym_numel() == 0 || value.sym_numel() == 0) return std::nullopt;
+  const Heads heads{query,  key,
+                    value,  additive(mask, query.scalar_type()),
+                    causal, attention_scale(query, scale)};
+  if (!query.is_cpu() && !query.is_meta() && !needs_formula(heads, dropout)) return std::nullopt;
+
+  std::optional<Heads> flat;
+  if (is_plain(heads, grouped)) {
+    flat = {as_4d(query, query),
+            as_4d(key, query),
+            as_4d(value, query),
+            as_4d(heads.mask, query),
+            causal,
+            heads.scale};
+  }
+  if (!flat || !flat->is_regular() || dropout < 0) {
+    Call::current().probe();
+  } else if (query.is_cpu() && dropout == 0 && at::globalContext().userEnabledFlashSDP()) {
+    const Tensor output = flat->flash().output;
+    return query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
+  }
+  const Tensor weights = at::_safe_softmax(heads.scores(), -1);
+  return heads.attend(dropout > 0 ? at::dropout(weights, dropout, true) : weights);
+}
+
+Attended<> flash_for_cpu(const Tensor& query, const Tensor& key, const Tensor& value,
+                         double dropout, bool causal, const Tensor& mask,
+                         std::optional<double> scale) {
+  RULE_EXPECT(query.dim() == 4 && dropout == 0,
+              "expected inputs of shape [N, H, T, E] and no dropout");
+  const Heads heads{query, key, value, mask, causal, attention_scale(query, scale)};
+  RULE_CHECK(heads.is_regular(),
+             "the shapes or dtypes of the query, key, value and mask do not agree");
+  return heads.flash();
+}
+
+Attention<> flash_for_cpu_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
+                                   const Tensor& value, const Tensor& output,
+                                   const Tensor& logsumexp, double /*dropout*/, bool causal,
+                                   const Tensor& mask, std::optional<double> scale) {
+  RULE_CHECK(query.dim() == 4, "expected inputs of shape [N, H, T, E]");
+  const Heads heads{query, key, value, mask, causal, attention_scale(query, scale)};
+  RULE_CHECK(heads.is_regular(),
+             "the shapes or dtypes of the query, key, value and mask do not agree");
+  for (const auto& each : {grad, output}) {
+    RULE_CHECK(each.sym_sizes() == query.sym_sizes() && each.scalar_type() == query.scalar_type(),
+               "the output and its gradient must have the query's shape and dtype");
+  }
+  RULE_CHECK(logsumexp.sym_sizes() == query.sym_sizes().slice(0, 3) &&
+                 logsumexp.scalar_type() == at::toOpMathType(query.scalar_type()),
+             "expected a logsumexp of shape [N, H, T] and at least float32");
+  return heads.flash_backward(grad, {output, logsumexp});
+}
+
+}  // namespace
+
+RULES(rules) {
+  rules.rewrite<attention>("scaled_dot_product_attention");
+  rules.decompose<flash_for_cpu>("_scaled_dot_product_flash_attention_for_cpu");
+  constexpr const char* kName = "_scaled_dot_product_flash_attention_for_cpu_backward";
+  rules.decompose<flash_for_cpu_backward>(kName);
+  rules.rewrite<flash_for_cpu_backward>(kName);  // For its derivative.
+}
+
+}  // namespace batchrules

@@ -1,0 +1,204 @@
+// Layer norm and RMS norm, which normalise the last dimensions. Both are caught above autograd:
+// under torch.func.grad, PyTorch differentiates RMS norm through dozens of operators.
+#include <cfloat>
+
+#include "batchrules/core/rules.h"
+#include "batchrules/kernels/norm.h"
+#include "batchrules/layers/norm_formula.h"
+
+namespace batchrules {
+namespace {
+
+// The tensor has at least the row's dimensions, and its last ones have the row's sizes.
+bool ends_with(const Tensor& tensor, const Shape& row) {
+  const int64_t leading = tensor.dim() - std::ssize(row);
+  return leading >= 0 && tensor.sym_sizes().slice(leading) == c10::SymIntArrayRef(row);
+}
+
+// A parameter [L, *row] -> [L, 1, ..., *row], with `rank` dimensions.
+Tensor over_rows(const Tensor& parameter, int64_t rank) {
+  return parameter.defined() ? Batched::first(parameter).aligned(rank - 1) : parameter;
+}
+
+Tensors primitive(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t dims,
+                  bool centred, double eps) {
+  const Statistics statistics = statistics_of(x, dim_range(x.dim() - dims, x.dim()), centred, eps);
+  const Tensor y = scale_and_shift(standardise(x, statistics), over_rows(weight, x.dim()),
+                                   over_rows(bias, x.dim()));
+  return {cast(y, x.scalar_type()), statistics.mean, statistics.rstd};
+}
+
+// Lanes are more rows. Only parameters that differ by lane need a second pass.
+Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t dims,
+                 bool centred, double eps) {
+  if (!centred) return primitive(x, weight, bias, dims, centred, eps);
+  const ScalarType dtype = kernel_dtype(x), wide = statistics_dtype(x);
+  const bool shared = count_lanes({weight, bias}) == 1;
+  const auto in_kernel = [&](const Tensor& parameter) {
+    return shared ? cast(one_lane(parameter), dtype) : Tensor();
+  };
+  auto [y, mean, rstd] = at::native_layer_norm_symint(
+      cast(x, dtype), x.sym_sizes().slice(x.dim() - dims), in_kernel(weight), in_kernel(bias), eps);
+  if (!shared) y = scale_and_shift(y, over_rows(weight, x.dim()), over_rows(bias, x.dim()));
+  return {cast(y, x.scalar_type()), cast(mean, wide), cast(rstd, wide)};
+}
+
+// [L, *rows, *row] -> the gradients of x, and [L, *row] of the weight and the bias.
+Affine<> by_formula(const Tensor& grad, const Tensor& x, const Statistics& statistics,
+                    const Tensor& weight, int64_t dims, Affine<bool> wanted) {
+  const ScalarType wide = statistics_dtype(x);
+  const Dims rows = dim_range(1, x.dim() - dims), row = dim_range(x.dim() - dims, x.dim());
+  const Tensor normal = wanted.x || wanted.weight ? standardise(x, statistics) : Tensor();
+  Affine<> grads;
+  if (wanted.x) {
+    const Tensor scaled = scale_and_shift(cast(grad, wide), over_rows(weight, x.dim()), {});
+    grads.x = cast(pull_back_standardise(scaled, normal, statistics, row), x.scalar_type());
+  }
+  if (wanted.weight) grads.weight = sum_over(grad * normal, rows, wide);
+  if (wanted.bias) grads.bias = sum_over(grad, rows, wide);
+  return grads;
+}
+
+Statistics widened(const Tensor& x, const Tensor& mean, const Tensor& rstd) {
+  return {cast(mean, statistics_dtype(x)), cast(rstd, statistics_dtype(x)), {}};
+}
+
+Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                            const Tensor& rstd, const Tensor& weight, int64_t dims,
+                            Affine<bool> wanted) {
+  const auto statistics = tied_to(x, widened(x, mean, rstd), dim_range(x.dim() - dims, x.dim()));
+  return by_formula(grad, x, statistics, weight, dims, wanted);
+}
+
+// PyTorch's kernel sums parameter gradients over all rows, so it serves for the input's alone.
+Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                           const Tensor& rstd, const Tensor& weight, int64_t dims,
+                           Affine<bool> wanted) {
+  const Statistics statistics = widened(x, mean, rstd);
+  const bool native = mean.defined() && wanted.x;
+  wanted.x &= !native;
+  Affine<> grads = by_formula(grad, x, statistics, weight, dims, wanted);
+  if (!native) return grads;
+
+  const ScalarType dtype = kernel_dtype(x);
+  const SymInt lanes = count_lanes({grad, x, mean, rstd, weight});
+  const auto dense = [&](const Tensor& each) { return expand_lanes(each, lanes).contiguous(); };
+  const bool shared = count_lanes(weight) == 1;
+  const Tensor scaled = shared ? grad : grad * over_rows(weight, x.dim());
+  const Tensor grad_x = std::get<0>(at::native_layer_norm_backward_symint(
+      dense(cast(scaled, dtype)), dense(cast(x, dtype)), x.sym_sizes().slice(x.dim() - dims),
+      dense(statistics.mean), dense(statistics.rstd),
+      shared ? cast(one_lane(weight), dtype) : Tensor(), {}, {true, false, false}));
+  grads.x = cast(grad_x, x.scalar_type());
+  return grads;
+}
+
+const Fused backward(
+    {.name = "row_norm_backward",
+     .arguments =
+         "Tensor grad, Tensor x, Tensor? mean, Tensor rstd, Tensor? weight, int dims, int wanted",
+     .outputs = 3,
+     .kernel = Fused::typed<kernels::row_norm_backward>,
+     .portable = Fused::typed<portable_backward>,
+     .primitive = Fused::typed<primitive_backward>});
+
+Tensors derivative(const Saved<Affine, Normalised>& saved) {
+  return saved.call(backward, saved.grads.y, saved.inputs.x, saved.outputs.mean, saved.outputs.rstd,
+                    saved.inputs.weight, saved.option<int64_t>("dims"), saved.needs);
+}
+
+Affine<bool> keeps(Affine<bool>) { return {.x = true, .weight = true}; }
+
+const Fused forward(
+    {.name = "row_norm",
+     .arguments = "Tensor x, Tensor? weight, Tensor? bias, int dims, bool centred, float eps",
+     .outputs = 3,
+     .differentiable = 1,
+     .kernel = Fused::typed<kernels::row_norm>,
+     .portable = Fused::typed<portable>,
+     .primitive = Fused::typed<primitive>,
+     .derivative = Fused::derived<derivative>,
+     .keeps_inputs = Fused::kept<keeps>,
+     .keeps_outputs = mask_of(Normalised<bool>{.mean = true, .rstd = true})});
+
+// Checks one sample's arguments. RMS norm has no mean.
+Normalised<> row_norm(const Tensor& x, const Shape& row, const Tensor& weight, const Tensor& bias,
+                      bool centred, double eps) {
+  const int64_t dims = std::ssize(row);
+  RULE_EXPECT(dims > 0 && ends_with(x, row), "the input does not end in the normalised shape");
+  for (const auto& parameter : {weight, bias}) {
+    RULE_EXPECT(!parameter.defined() || (parameter.dim() == dims && ends_with(parameter, row)),
+                "a parameter does not have the normalised shape");
+  }
+  expect_norm_dtypes(x, {centred ? weight : Tensor(), bias});  // RMS norm promotes its weight.
+  return named<Normalised>(forward(x, weight, bias, dims, centred, eps));
+}
+
+Tensor layer_norm(const Tensor& x, const Shape& row, const Tensor& weight, const Tensor& bias,
+                  double eps) {
+  return row_norm(x, row, weight, bias, true, eps).y;
+}
+
+std::optional<Tensor> rms_norm(const Tensor& x, const Shape& row, const Tensor& weight,
+                               std::optional<double> eps) {
+  if (x.is_complex() || (weight.defined() && weight.is_complex())) return std::nullopt;
+  const double least = x.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
+  return row_norm(x, row, weight, {}, false, eps.value_or(least)).y;
+}
+
+Normalised<> native_layer_norm(const Tensor& x, const Shape& row, const Tensor& weight,
+                               const Tensor& bias, double eps) {
+  return with_native_dtypes(x, row_norm(x, row, weight, bias, true, eps));
+}
+
+// PyTorch's kernels trust the sizes of these arguments, so the checks cannot be left to a probe.
+Affine<> checked(const Tensor& grad, const Tensor& x, const Shape& row, const Tensor& mean,
+                 const Tensor& rstd, const Tensor& weight, const Tensor& bias,
+                 Affine<bool> wanted) {
+  const int64_t dims = std::ssize(row);
+  RULE_CHECK(dims > 0 && ends_with(x, row), "the input does not end in the normalised shape");
+  RULE_CHECK(grad.sym_sizes() == x.sym_sizes(), "the gradient does not have the input's shape");
+  for (const auto& parameter : {weight, bias}) {
+    RULE_CHECK(!parameter.defined() || (parameter.dim() == dims && ends_with(parameter, row)),
+               "a parameter does not have the normalised shape");
+  }
+  Shape sizes = x.sym_sizes().vec();
+  std::fill(sizes.end() - dims, sizes.end(), 1);
+  const auto one_a_row = [&](const Tensor& statistic) {
+    if (!statistic.defined()) return statistic;
+    RULE_CHECK(statistic.sym_numel() == product(sizes), "expected one saved statistic a row");
+    return statistic.reshape_symint(sizes);
+  };
+  const Tensor means = one_a_row(mean), rstds = one_a_row(rstd);
+  RULE_CHECK(grad.scalar_type() == x.scalar_type(), "the gradient does not have the input's dtype");
+  expect_norm_dtypes(x, {weight, bias});
+  return named<Affine>(backward(grad, x, means, rstds, weight, dims, wanted));
+}
+
+Affine<> native_layer_norm_backward(const Tensor& grad, const Tensor& x, const Shape& row,
+                                    const Tensor& mean, const Tensor& rstd, const Tensor& weight,
+                                    const Tensor& bias, Affine<bool> wanted) {
+  RULE_CHECK((!wanted.weight || weight.defined()) && (!wanted.bias || bias.defined()),
+             "output_mask asks for the gradient of an absent parameter");
+  return with_native_dtypes(x, checked(grad, x, row, mean, rstd, weight, bias, wanted));
+}
+
+Affine<> fused_rms_norm_backward(const Tensor& grad, const Tensor& x, const Shape& row,
+                                 const Tensor& rstd, const Tensor& weight, Affine<bool> wanted) {
+  wanted.weight = wanted.weight && weight.defined();
+  const Affine<> grads = checked(grad, x, row, {}, rstd, weight, {}, wanted);
+  return {grads.x, wanted.weight ? cast(grads.weight, weight.scalar_type()) : Tensor()};
+}
+
+}  // namespace
+
+RULES(rules) {
+  rules.rewrite<layer_norm>("layer_norm");
+  rules.rewrite<rms_norm>("rms_norm");
+  rules.decompose<native_layer_norm>("native_layer_norm");
+  rules.decompose<native_layer_norm_backward>("native_layer_norm_backward");
+  rules.rewrite<native_layer_norm_backward>("native_layer_norm_backward");  // For its derivative.
+  rules.decompose<fused_rms_norm_backward>("_fused_rms_norm_backward");
+}
+
+}  // namespace batchrules
