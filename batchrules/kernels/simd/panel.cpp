@@ -3,7 +3,8 @@
 namespace batchrules::simd::BATCHRULES_ISA {
 namespace {
 
-// Rows first, ..., first + Rows - 1, with every sum in a register.
+// Rows first, ..., first + Rows - 1, with every sum in a register. What c holds is added last, so
+// that small terms are not rounded against it one by one.
 template <int Rows, int Vectors>
 INLINE void multiply_tile(const Panel& p, int64_t first_row) {
   const Part last = first<float>(p.width - (Vectors - 1) * kFloats);
@@ -14,7 +15,7 @@ INLINE void multiply_tile(const Panel& p, int64_t first_row) {
   Floats sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     a[r] = p.a + p.a_rows[first_row + r];
-    const float *c = p.c + p.c_rows[first_row + r], *start = p.accumulate ? c : p.bias;
+    const float *c = p.c + p.c_rows[first_row + r], *start = p.accumulate ? nullptr : p.bias;
     UNROLL for (int v = 0; v < Vectors; ++v) {
       sums[r][v] = start ? fetch(start, v) : Floats{};
       prefetch(c, v * kFloats);  // It arrives while the sums are made.
@@ -32,6 +33,9 @@ INLINE void multiply_tile(const Panel& p, int64_t first_row) {
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
     float* c = p.c + p.c_rows[first_row + r];
+    if (p.accumulate) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += fetch(c, v);
+    }
     UNROLL for (int v = 0; v + 1 < Vectors; ++v) store(c + v * kFloats, sums[r][v]);
     store(c + (Vectors - 1) * kFloats, sums[r][Vectors - 1], last);
   }
@@ -56,13 +60,16 @@ INLINE void multiply_tile_by_column(const Panel& p, int64_t first_row, Floats st
   Floats sums[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) {
     a[r] = p.a + p.a_rows[first_row + r];
-    sums[r] = p.accumulate ? load(p.c + p.c_rows[first_row + r]) : start;
+    sums[r] = p.accumulate ? Floats{} : start;
   }
   for (int64_t k = 0; k < p.depth; ++k) {
     const Floats right = load(p.b + k * kFloats);
     UNROLL for (int r = 0; r < Rows; ++r) sums[r] += load(a[r] + p.a_steps[k]) * right;
   }
-  UNROLL for (int r = 0; r < Rows; ++r) store(p.c + p.c_rows[first_row + r], sums[r]);
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    float* c = p.c + p.c_rows[first_row + r];
+    store(c, p.accumulate ? load(c) + sums[r] : sums[r]);
+  }
 }
 
 // Calls put(j, vector) with column j of a square whose rows get(i) gives. Missing rows are zero.

@@ -35,8 +35,8 @@ struct Panel {
   const float* b;
   float* c;
   Offsets c_rows;
-  bool accumulate = false;      // Start from c,
-  const float* bias = nullptr;  // or else from this row, or else from zero.
+  bool accumulate = false;      // Add to c,
+  const float* bias = nullptr;  // or else start from this row, or else from zero.
 };
 void multiply(const Panel& panel);
 // The same for one vector of columns, where column j reads a[... + j]. Rows of a and c are whole

@@ -8,6 +8,19 @@ namespace {
 
 constexpr int64_t kPackedFloats = 96 * 1024;  // The packed block of b fits the level 2 cache.
 
+// A float sum takes this many blocks of steps. Longer ones are continued in double.
+constexpr int64_t kBlocksInFloat = 16;
+
+// Moves the sums of c to `totals`, or at the end their totals back to c.
+void carry(float* c, int64_t c_stride, int64_t rows, int64_t columns, double* totals, bool last) {
+  for (int64_t r = 0; r < rows; ++r, c += c_stride, totals += columns) {
+    for (int64_t j = 0; j < columns; ++j) {
+      totals[j] += c[j];
+      c[j] = last ? totals[j] : 0;
+    }
+  }
+}
+
 Matrix in_lane(const Matrices& all, int64_t lane) {
   return {all.lanes[lane], all.row_stride, all.column_stride};
 }
@@ -61,18 +74,23 @@ void solve(const Product& p) {
   const bool turned = !shallow && p.a.column_stride > 1;
   const int64_t pitch = pitch_of(depth);
   const bool packed_once = p.b.lanes.stride == 0 && across == 1 && depth >= p.depth;
+  const int64_t run = kBlocksInFloat * depth;
+  const bool carried = p.depth > 2 * run;
 
   const auto work = [&](int64_t begin, int64_t end) {
     const Stream stream{};
     const Scratch<float> packed(depth * width), staged(streamed ? strip * width : 0),
         upright(turned ? strip * pitch : 0);
+    const Scratch<double> totals(carried ? height * width : 0);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t lane = task / (down * across), top = task / across % down * height,
                     left = task % across * width;
       const int64_t bottom = smaller(top + height, p.rows),
                     columns = smaller(width, p.columns - left);
       const float* bias = p.bias.data ? p.bias[lane] + left : nullptr;
+      if (carried) clear<double>(totals, height * width);
       for (int64_t k = 0; k < p.depth; k += depth) {
+        const bool last = k + depth >= p.depth;
         const Packed b{packed, smaller(depth, p.depth - k), columns};
         if (task == begin || !packed_once) b.fill(in_lane(p.b, lane).from(k, left));
         for (int64_t row = top; row < bottom; row += strip) {
@@ -82,6 +100,8 @@ void solve(const Product& p) {
           float* c = p.c + (lane * p.rows + row) * p.columns + left;
           multiply(turned ? Matrix{upright, pitch, 1} : a, rows, b.depth, b, columns,
                    streamed ? staged : c, streamed ? columns : p.columns, k > 0, bias);
+          if (carried && (last || (k + depth) % run == 0))
+            carry(c, p.columns, rows, columns, totals + (row - top) * columns, last);
           for (int64_t r = 0; streamed && r < rows; ++r)
             stream.write(staged + r * columns, columns, c + r * p.columns);
         }
