@@ -5,7 +5,6 @@ project(batchrules LANGUAGES CXX)
 # CUDA kernels are reached through the dispatcher.
 set(TORCH_ROOT "" CACHE PATH "The folder of the installed torch package")
 set(TORCH_CXX11_ABI 1 CACHE STRING "The C++ ABI that torch was built with")
-set(JSON_INCLUDE "" CACHE PATH "The folder that holds nlohmann/json.hpp, which torch's wheels omit")
 option(BATCHRULES_WERROR "Treat warnings as errors" OFF)
 option(BATCHRULES_SANITIZE "Build the kernels with AddressSanitizer" OFF)
 
@@ -73,7 +72,8 @@ set_source_files_properties(${SOURCE}/core/given_indices.cpp PROPERTIES UNITY_GR
 set_source_files_properties(${KERNEL_SOURCES} PROPERTIES UNITY_GROUP kernels)
 set_target_properties(batchrules PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(batchrules PRIVATE -O1)
-target_include_directories(batchrules SYSTEM PRIVATE ${TORCH_ROOT}/include ${JSON_INCLUDE})
+target_include_directories(batchrules SYSTEM PRIVATE ${TORCH_ROOT}/include)
+target_compile_options(batchrules PRIVATE -idirafter${SOURCE}/core/stand_ins)
 target_precompile_headers(batchrules PRIVATE <ATen/ATen.h> <ATen/core/dispatch/Dispatcher.h>)
 target_link_libraries(batchrules PRIVATE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY} OpenMP::OpenMP_CXX)
 

@@ -1,9 +1,9 @@
 # Each target sets up what it needs: a virtual environment, the dependencies and the build.
-#   make test TORCH=2.13.0    another release of torch, in an environment of its own
+#   make test TORCH=2.11.0    that release of torch and not pip's choice, in an environment of its own
 #   make test PY=python       the environment that you are in, with nothing installed into it
-TORCH ?= 2.14.1
+TORCH ?=
 PYTHON ?= python3
-VENV ?= .venv-$(TORCH)
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
 ARGS ?=
 
 ifeq ($(origin PY),command line)
@@ -16,7 +16,7 @@ endif
 
 # The published torchvision does not import beside the CPU wheel of 2.13.
 VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
-CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h')
+CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
 
 .PHONY: demo test lint format bench asan operators check-operators check-install clean
@@ -62,11 +62,11 @@ check-install:
 	$(PYTHON) scripts/check_install.py $(ARGS)
 
 clean:
-	rm -rf build dist *.egg-info .venv-* .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build dist *.egg-info .venv .venv-* .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet 'torch==$(TORCH)' --editable '.[$*]'
+	$(VENV)/bin/python -m pip install --quiet $(if $(TORCH),'torch==$(TORCH)') --editable '.[$*]'
 	touch $@

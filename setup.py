@@ -43,9 +43,11 @@ class BuildPackage(build_py):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
         if configure := configure_command():
-            key = builder.binary_key(PROJECT, builder.Torch.installed())
+            torch = builder.Torch.installed()
+            key = builder.binary_key(PROJECT, torch)
             tree = PROJECT / "build" / f"tree-{builder.digest(key, configure)}"
-            builder.store_binary(builder.compile_library(configure, tree), package / "_binary", key)
+            binary = builder.compile_library(torch, configure, tree)
+            builder.store_binary(binary, package / "_binary", key)
 
 
 class Package(Distribution):

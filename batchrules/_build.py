@@ -4,7 +4,6 @@ setup.py loads this file by its path, so it imports nothing from the package.
 """
 
 import hashlib
-import importlib.util
 import os
 import platform
 import re
@@ -18,12 +17,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-SUPPORTED_TORCH = ("2.13", "2.14", "2.16")
+OLDEST_TORCH, NEWEST_TORCH = "2.11", "2.16"  # Later releases get a trial first.
 _MEMORY_PER_JOB = 1.5 * 2**30
 
 
 class BuildError(ImportError):
     """The library cannot be built or loaded. The message says what to do."""
+
+
+def unsuited(version: str, cause: str) -> BuildError:
+    """The error for a release of torch that has changed under us."""
+    return BuildError(
+        f"batchrules does not work with torch {version}, and has registered nothing: {cause}. "
+        f"Update batchrules, or run: pip install 'torch=={NEWEST_TORCH}.*'"
+    )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def flag(name: str) -> bool:
@@ -53,13 +64,17 @@ class Torch:
         import torch
 
         version = str(torch.__version__)
-        if ".".join(version.split(".")[:2]) not in SUPPORTED_TORCH:
+        if _release(version) < _release(OLDEST_TORCH):
             raise BuildError(
-                f"batchrules supports torch {' and '.join(SUPPORTED_TORCH)}, but torch {version} "
-                f"is installed. Run: pip install 'torch=={SUPPORTED_TORCH[-1]}.*'"
+                f"batchrules needs torch {OLDEST_TORCH} or later, but torch {version} is "
+                f"installed. Run: pip install 'torch>={OLDEST_TORCH}'"
             )
         root = Path(torch.__file__).parent
         return cls(version, torch.version.git_version, torch.compiled_with_cxx11_abi(), root)
+
+    @property
+    def is_tested(self) -> bool:
+        return _release(self.version) <= _release(NEWEST_TORCH)
 
     @property
     def name(self) -> str:
@@ -69,7 +84,8 @@ class Torch:
 
 def sources(project: Path) -> list[Path]:
     """Every file that goes into the binary."""
-    found = (path for suffix in ("cpp", "h") for path in project.glob(f"batchrules/**/*.{suffix}"))
+    suffixes = ("cpp", "h", "hpp")
+    found = (path for suffix in suffixes for path in project.glob(f"batchrules/**/*.{suffix}"))
     return [project / "CMakeLists.txt", *sorted(found)]
 
 
@@ -124,19 +140,6 @@ def _compiler() -> list[str]:
     )
 
 
-def _json_include() -> Path:
-    folders = [Path(sys.prefix, "include"), Path("/usr/local/include"), Path("/usr/include")]
-    if (spec := importlib.util.find_spec("nlohmann_json")) and spec.origin:
-        folders.append(Path(spec.origin).parent / "include")
-    for folder in folders:
-        if (folder / "nlohmann" / "json.hpp").is_file():
-            return folder
-    raise BuildError(
-        "batchrules needs nlohmann/json.hpp, which torch's headers include. "
-        "Run: pip install nlohmann-json"
-    )
-
-
 def _jobs() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     fitting = min(len(os.sched_getaffinity(0)), int(memory / _MEMORY_PER_JOB))
@@ -152,7 +155,6 @@ def configure_command(project: Path, torch: Torch) -> list[str]:
         "CMAKE_MAKE_PROGRAM": _tool("ninja"),
         "TORCH_ROOT": torch.root,
         "TORCH_CXX11_ABI": int(torch.cxx11_abi),
-        "JSON_INCLUDE": _json_include(),
         "BATCHRULES_WERROR": int(flag("BATCHRULES_WERROR")),
         "BATCHRULES_SANITIZE": int(flag("BATCHRULES_SANITIZE")),
     }
@@ -198,7 +200,9 @@ def _show_progress(done: int, total: int) -> None:
         print(f"batchrules: compiled {done} of {total}", file=sys.stderr, flush=True)
 
 
-def compile_library(configure: Sequence[str], tree: Path, held: Sequence[int] = ()) -> Path:
+def compile_library(
+    torch: Torch, configure: Sequence[str], tree: Path, held: Sequence[int] = ()
+) -> Path:
     """Brings a build tree up to date and returns its binary.
 
     The tools inherit the file descriptors in `held`, so a lock lasts as long as any of them runs.
@@ -211,5 +215,12 @@ def compile_library(configure: Sequence[str], tree: Path, held: Sequence[int] = 
         _run(setup, _show_progress, held)
     binary = tree / "libbatchrules.so"
     binary.unlink(missing_ok=True)
-    _run([_tool("ninja"), "-C", str(tree), "-j", _jobs()], _show_progress, held)
+    try:
+        _run([_tool("ninja"), "-C", str(tree), "-j", _jobs()], _show_progress, held)
+    except BuildError as error:
+        if torch.is_tested:
+            raise
+        log = tree / "errors.txt"
+        log.write_text(str(error))
+        raise unsuited(torch.version, f"its rules did not compile (see {log})") from None
     return binary

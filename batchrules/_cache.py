@@ -13,6 +13,7 @@ from batchrules._build import BuildError, Torch
 
 _PACKAGE = Path(__file__).resolve().parent
 _BINARIES_KEPT = 8
+VERDICT = ".verdict"  # The suffix of the file that holds the outcome of a binary's trial.
 
 # A wheel carries the sources in _source, and perhaps a binary in _binary.
 PROJECT = _PACKAGE / "_source" if (_PACKAGE / "_source").is_dir() else _PACKAGE.parent
@@ -49,7 +50,10 @@ def ship(project: Path = PROJECT) -> Path:
     """Puts the binary beside the package, where every user of this installation finds it."""
     built, key = binary(project), _build.binary_key(project, Torch.installed())
     try:
-        return _build.store_binary(built, SHIPPED, key)
+        shipped = _build.store_binary(built, SHIPPED, key)
+        if built != shipped and built.with_suffix(VERDICT).exists():
+            shutil.copyfile(built.with_suffix(VERDICT), shipped.with_suffix(VERDICT))
+        return shipped
     except OSError as error:
         raise BuildError(
             f"batchrules cannot write to {SHIPPED}: {error}. Run this as the user who installed it."
@@ -95,12 +99,13 @@ def _compile(project: Path, torch: Torch, folder: Path, lock: int) -> Path:
         shutil.rmtree(tree, ignore_errors=True)
     while True:
         key = _build.binary_key(project, torch)
-        built = _build.compile_library(configure, tree, held=[lock])
+        built = _build.compile_library(torch, configure, tree, held=[lock])
         if key == _build.binary_key(project, torch):  # Else a file was edited meanwhile.
             break
     by_age = sorted(folder.glob("*.so"), key=lambda path: path.stat().st_mtime, reverse=True)
     for old in by_age[_BINARIES_KEPT - 1 :]:
         old.unlink()
+        old.with_suffix(VERDICT).unlink(missing_ok=True)
     stored = _build.store_binary(built, folder, key)
     if installed:
         shutil.rmtree(tree, ignore_errors=True)

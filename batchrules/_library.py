@@ -5,10 +5,11 @@ import enum
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-from batchrules import _cache
-from batchrules._build import BuildError
+from batchrules import _cache, _torch
+from batchrules._build import BuildError, Torch
 
 WarningCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 
@@ -42,8 +43,16 @@ class Registration(NamedTuple):
     source: str
 
 
-def _open() -> ctypes.CDLL:
+def _usable_binary() -> Path:
     path = _cache.binary()
+    if not Torch.installed().is_tested:
+        from batchrules import _trial  # It imports this module.
+
+        _trial.require_pass(path)
+    return path
+
+
+def _open(path: Path) -> ctypes.CDLL:
     try:
         handle = ctypes.CDLL(str(path))
     except OSError as error:
@@ -55,23 +64,20 @@ def _open() -> ctypes.CDLL:
         function = getattr(handle, name)
         function.restype, function.argtypes = result, arguments
 
-    # PyTorch registers a few rules at the first vmap call. They must be there before ours.
-    from torch._functorch.predispatch import lazy_load_decompositions
-
-    lazy_load_decompositions()
+    _torch.register_stock_rules()  # Ours go over them.
     if message := handle.batchrules_install():
         raise BuildError(f"batchrules cannot register its rules: {message.decode()}")
     handle.batchrules_set_enabled(0)
     return handle
 
 
-def load() -> ctypes.CDLL:
+def load(binary: Path | None = None) -> ctypes.CDLL:
     """The library, with its rules registered. The first call builds it if need be."""
     global _handle
     if _handle is None:
         with _lock:
             if _handle is None:
-                _handle = _open()
+                _handle = _open(binary or _usable_binary())
     return _handle
 
 
@@ -100,9 +106,18 @@ def listening(takes: object) -> Iterator[None]:
         load().batchrules_stop_listening(listener)
 
 
-def registrations() -> list[Registration]:
+def _described() -> list[Registration]:
     lines = load().batchrules_rules().decode().splitlines()
     return [Registration(*line.split("\t")) for line in lines]
+
+
+def registrations() -> list[Registration]:
+    return [entry for entry in _described() if entry.kind != "absent"]
+
+
+def absent_operators() -> list[str]:
+    """Those that have a rule here, and that this release of torch lacks."""
+    return [entry.name for entry in _described() if entry.kind == "absent"]
 
 
 def calls(name: str) -> int:

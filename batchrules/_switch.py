@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchrules import _build, _library
+from batchrules import _build, _library, _torch
 
 _strict_lock = threading.Lock()
 _strict_threads: list[int] = []  # One entry for each open strict() block.
@@ -56,14 +56,11 @@ def portable() -> Iterator[None]:
 @contextmanager
 def strict() -> Iterator[None]:
     """Makes PyTorch's loop fallback raise, for every thread, while any such block is open."""
-    from torch._C import _functorch
-
     global _fallback_before
     thread = threading.get_ident()
     with _strict_lock:
         if not _strict_threads:
-            _fallback_before = _functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
-            _functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+            _fallback_before = _torch.allow_fallback(False)
         _strict_threads.append(thread)
     try:
         yield
@@ -71,7 +68,7 @@ def strict() -> Iterator[None]:
         with _strict_lock:
             _strict_threads.remove(thread)
             if not _strict_threads:
-                _functorch._set_vmap_fallback_enabled(_fallback_before)  # type: ignore[attr-defined]
+                _torch.allow_fallback(_fallback_before)
 
 
 def is_strict() -> bool:

@@ -14,6 +14,10 @@ from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 SOURCES = ("wheel", "sdist", "git", "compiled")
+RELEASES = [
+    (PROJECT / f"requirements-{which}.txt").read_text().strip().removeprefix("torch==")
+    for which in ("oldest", "newest")
+]
 
 PROGRAM = """
 import sys, pathlib, torch, batchrules
@@ -73,7 +77,7 @@ def build_archives(environment: Environment) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch", nargs="+", default=["2.13.0", "2.14.1"])
+    parser.add_argument("--torch", nargs="+", default=RELEASES)
     parser.add_argument(
         "--from",
         dest="sources",
@@ -99,7 +103,7 @@ def main() -> None:
                 if installed:
                     environment.pip("uninstall", "--yes", "batchrules")
                 if source == "compiled":
-                    environment.pip("install", "cmake", "ninja", "nlohmann-json", "setuptools>=77")
+                    environment.pip("install", "cmake", "ninja", "setuptools>=77")
                     environment.pip("install", "--no-build-isolation", archives[source])
                 else:
                     environment.pip("install", archives[source])

@@ -12,7 +12,7 @@ HEAD = """\
 # Operators
 
 batchrules handles the {count} operators below, all in the `aten` namespace. Any other keeps
-PyTorch's own rule. `make operators` writes this page from the registry, on torch 2.14, and
+PyTorch's own rule. `make operators` writes this page from the registry, on torch 2.16, and
 `python -m batchrules rules` lists the names for the torch that you have.
 
 | Kind | Where it runs |

@@ -176,8 +176,20 @@ def test_a_missing_compiler(project, monkeypatch, compiler):
         _cache.binary(project)
 
 
-@pytest.mark.parametrize("version", ["2.1.3", "2.12.1", "2.15.0.dev1"])
-def test_an_unsupported_torch(project, monkeypatch, version):
+@pytest.mark.parametrize("version", ["1.13.1", "2.1.3", "2.10.0+cpu"])
+def test_a_torch_that_is_too_old(project, monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(BuildError, match=rf"supports torch 2.13 and 2.14.*{version}.*pip install"):
+    with pytest.raises(BuildError, match=r"needs torch 2.11 or later.*pip install") as raised:
         _cache.binary(project)
+    assert version in str(raised.value)
+
+
+@pytest.mark.parametrize("version", ["2.17.0a0+git1234", "2.100.0", "3.0.0"])
+def test_a_failed_build_on_an_untested_torch_says_what_to_do(project, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    write_answer(project, "undeclared_name")
+    with pytest.raises(BuildError, match=r"did not compile.*Update batchrules, or run") as raised:
+        _cache.binary(project)
+    (log,) = _cache.location().glob("*/tree-*/errors.txt")
+    assert "undeclared_name" in log.read_text()
+    assert str(log) in str(raised.value) and "\n" not in str(raised.value)

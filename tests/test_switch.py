@@ -120,7 +120,7 @@ def test_command_line():
 
 def test_the_command_line_reports_a_failure_in_one_message():
     program = "import torch; torch.__version__ = '2.9.0'; import batchrules"
-    assert "supports torch 2.13 and 2.14" in python("-c", program).stderr.splitlines()[-1]
+    assert "needs torch 2.11 or later" in python("-c", program).stderr.splitlines()[-1]
     if not _library._cache.binary().is_relative_to(_library._cache.SHIPPED):
         done = python("-m", "batchrules", "build", BATCHRULES_CACHE_DIR=__file__)
         assert done.returncode == 1 and len(done.stderr.splitlines()) == 1

@@ -47,6 +47,7 @@ void Call::finish(Stack results) {
 }
 
 void Call::stock() {
+  deferred_ = true;
   auto keys = c10::impl::tls_local_dispatch_key_set();
   keys.excluded_ = keys.excluded_ - handled_;
   const c10::impl::ForceDispatchKeyGuard as_called(keys);

@@ -38,6 +38,7 @@ class Call {
   void dispatch_to(c10::DispatchKey key) { op_.callBoxedForDispatchKey(key, stack_); }
   // Hands the call to what PyTorch would have run without us.
   void stock();
+  bool was_deferred() const { return deferred_; }
 
   // Runs a handler with the `handled` keys excluded, so that its calls go to the levels below.
   void run(c10::function_ref<void(Call&)> handler, c10::DispatchKeySet handled);
@@ -57,6 +58,7 @@ class Call {
   size_t base_;
   const c10::SafeKernelFunction* replaced_;
   c10::DispatchKeySet handled_;
+  bool deferred_ = false;
   Call* outer_;
 };
 

@@ -26,4 +26,8 @@ EXPORT int batchrules_set_mode(int mode, int on) {
 
 EXPORT const char* batchrules_rules() { return batchrules::describe_rules().c_str(); }
 
-EXPORT int64_t batchrules_calls(const char* name) { return batchrules::count_calls(name); }
+EXPORT int64_t batchrules_calls(const char* name) { return batchrules::tally_of(name).calls; }
+
+EXPORT int64_t batchrules_deferrals(const char* name) {
+  return batchrules::tally_of(name).deferrals;
+}

@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include "batchrules/core/releases.h"
+
 namespace batchrules {
 namespace {
 
@@ -90,9 +92,9 @@ void record_fused(const Fused& op, Call& call) {
     return call.finish({results.begin(), results.end()});
   }
 
-  c10::intrusive_ptr<FusedBackward> node;
+  NodePtr<FusedBackward> node;
   if (needs != 0) {
-    node = c10::make_intrusive<FusedBackward>(op, call.values().subspan(op.tensor_count()));
+    node = make_node<FusedBackward>(op, call.values().subspan(op.tensor_count()));
     node->set_next_edges(autograd::collect_next_edges(inputs));
     const Mask keeps = spec.keeps_inputs ? spec.keeps_inputs(needs) : ~Mask{0};
     for (size_t i = 0; i < inputs.size(); ++i) {

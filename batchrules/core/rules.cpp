@@ -35,8 +35,8 @@ Registry& registry() {
   return *instance;
 }
 
-int64_t& calls_taken(size_t counter) {
-  thread_local std::vector<int64_t> counts(registry().counters.size());
+Tally& tally(size_t counter) {
+  thread_local std::vector<Tally> counts(registry().counters.size());
   return counts[counter];
 }
 
@@ -107,12 +107,13 @@ class RuleKernel final : public c10::OperatorKernel {
 
   void run(Call& call) const {
     if (!entry_.handler) return call.stock();
-    ++calls_taken(entry_.counter);
+    ++tally(entry_.counter).calls;
     c10::DispatchKeySet handled;
     if (entry_.kind == Kind::kRule || entry_.kind == Kind::kRandom) {
       handled = c10::DispatchKeySet({DispatchKey::FuncTorchBatched, key_of(entry_.kind)});
     }
     call.run(entry_.handler, handled);
+    tally(entry_.counter).deferrals += call.was_deferred();
   }
 
   Entry entry_;
@@ -148,7 +149,10 @@ void Rules::handle(Kind kind, const Handler& handler, std::initializer_list<cons
   const auto file = (path.parent_path().filename() / path.filename()).string();
   for (const std::string given : names) {
     const auto name = "aten::" + given;
-    TORCH_CHECK(find_operator(name), file, " names the unknown operator ", name);
+    if (!find_operator(name)) {
+      registry().description += c10::str(name, "\tabsent\t", file, "\n");
+      continue;
+    }
     auto& counters = registry().counters;
     const Entry entry{kind, handler, file,
                       counters.try_emplace(name, counters.size()).first->second};
@@ -171,10 +175,6 @@ void Rules::composite(std::initializer_list<const char*> names) {
     TORCH_CHECK(false, call.name(), " has no composite definition");
   };
   handle(Kind::kDecomposition, by_definition, names);
-}
-
-bool Rules::exists(const char* name) {
-  return find_operator(std::string("aten::") + name).has_value();
 }
 
 RuleFile::RuleFile(const char* file, void (*define)(Rules&)) {
@@ -207,9 +207,9 @@ void install_rules() {
 
 const std::string& describe_rules() { return registry().description; }
 
-int64_t count_calls(const std::string& name) {
+Tally tally_of(const std::string& name) {
   const auto found = registry().counters.find(name);
-  return found == registry().counters.end() ? 0 : calls_taken(found->second);
+  return found == registry().counters.end() ? Tally() : tally(found->second);
 }
 
 }  // namespace batchrules

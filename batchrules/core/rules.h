@@ -30,7 +30,8 @@ enum class Kind {
   kRewrite,
 };
 
-// Operators are named as in torch.ops.aten, with the overload after a dot: "add.Tensor".
+// Operators are named as in torch.ops.aten, with the overload after a dot: "add.Tensor". One that
+// this release of PyTorch lacks is skipped.
 class Rules {
  public:
   explicit Rules(const char* file) : file_(file) {}
@@ -57,9 +58,6 @@ class Rules {
   // Batches the operator through PyTorch's own composite definition of it.
   void composite(std::initializer_list<const char*> names);
 
-  // Whether this release of PyTorch has the operator. Naming one that it lacks is an error.
-  static bool exists(const char* name);
-
  private:
   const char* file_;
 };
@@ -71,10 +69,15 @@ struct RuleFile {
 // Registers everything, once. Registration is not safe beside running threads, so it is never
 // undone: the switch is a flag that each kernel reads.
 void install_rules();
-// A line for each handler: name, kind and source file, between tabs.
+// A line for each handler: name, kind and source file, between tabs. A skipped one is "absent".
 const std::string& describe_rules();
-// How many calls the handlers of this operator have taken on this thread.
-int64_t count_calls(const std::string& name);
+
+// The calls that the handlers of an operator have taken on this thread, and how many of those they
+// handed to PyTorch.
+struct Tally {
+  int64_t calls = 0, deferrals = 0;
+};
+Tally tally_of(const std::string& name);
 
 }  // namespace batchrules
 

@@ -8,6 +8,8 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "batchrules/core/releases.h"
+
 namespace batchrules {
 namespace {
 
@@ -56,21 +58,21 @@ Tensor unwrap_once(const Tensor& tensor) {
 
 // Whoever differentiates an unrecorded gradient after all gets an error and not a silent zero. The
 // engine skips nodes that lead to nothing it wants, so this one leads to the whole forward graph.
-c10::intrusive_ptr<torch::autograd::Node> refusal_of_this_pass() {
+NodePtr<> refusal_of_this_pass() {
   namespace autograd = torch::autograd;
   thread_local int pass = -1;
-  thread_local c10::weak_intrusive_ptr<autograd::Node> made{c10::intrusive_ptr<autograd::Node>()};
+  thread_local WeakNodePtr made{NodePtr<>()};
   if (auto node = made.lock(); node && pass == autograd::get_current_graph_task_id()) return node;
 
   autograd::edge_list edges;
   for (auto* node : *autograd::get_current_graph_task_nodes_in_graph())
     edges.emplace_back(node->getptr(), 0);
-  const c10::intrusive_ptr<autograd::Node> node = c10::make_intrusive<autograd::Error>(
+  const NodePtr<> node = make_node<autograd::Error>(
       "batchrules: this gradient was taken with retain_graph=False, so it cannot be differentiated "
       "again inside the same transform. Pass retain_graph=True along with create_graph=True.",
       std::move(edges));
   pass = autograd::get_current_graph_task_id();
-  made = c10::weak_intrusive_ptr<autograd::Node>(node);
+  made = WeakNodePtr(node);
   return node;
 }
 

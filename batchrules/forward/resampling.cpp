@@ -26,17 +26,13 @@ void fractional_max_pool(Call& call) {
 
 RULES(rules) {
   rules.composite({"_upsample_nearest_exact1d.vec", "_upsample_nearest_exact2d.vec",
-                   "_upsample_nearest_exact3d.vec"});
+                   "_upsample_nearest_exact3d.vec", "_upsample_lanczos2d_aa.vec"});
   rules.handle(
       Kind::kRule, fold_into_first,
       {"_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
-       "max_unpool2d", "max_unpool3d", "affine_grid_generator"});
+       "_upsample_lanczos2d_aa", "max_unpool2d", "max_unpool3d", "affine_grid_generator"});
   rules.handle(Kind::kRule, fractional_max_pool,
                {"fractional_max_pool2d", "fractional_max_pool3d"});
-  if (Rules::exists("_upsample_lanczos2d_aa")) {
-    rules.composite({"_upsample_lanczos2d_aa.vec"});
-    rules.handle(Kind::kRule, fold_into_first, {"_upsample_lanczos2d_aa"});
-  }
 }
 
 }  // namespace batchrules

@@ -3,8 +3,32 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/Type.h>
+
+#include <atomic>
+#include <deque>
 
 namespace batchrules::simd {
+namespace {
+
+struct Counter {
+  const std::type_info& problem;
+  std::atomic<int64_t> runs = 0;
+};
+
+std::deque<Counter>& counters() {
+  static auto* all = new std::deque<Counter>;
+  return *all;
+}
+
+}  // namespace
+
+size_t add_counter(const std::type_info& problem) {
+  counters().emplace_back(problem);
+  return counters().size() - 1;
+}
+
+void count_run(size_t counter) { counters()[counter].runs.fetch_add(1, std::memory_order_relaxed); }
 
 Path path() {
   static const Path chosen = [] {
@@ -38,6 +62,16 @@ void* allocate(size_t bytes) { return c10::alloc_cpu(bytes); }
 void release(void* memory) { c10::free_cpu(memory); }
 
 }  // namespace batchrules::simd
+
+// A line for each kind of problem: its type, a tab, and its runs.
+extern "C" __attribute__((visibility("default"))) const char* batchrules_kernel_calls() {
+  thread_local std::string lines;
+  lines.clear();
+  for (const auto& [problem, runs] : batchrules::simd::counters()) {
+    lines += c10::str(c10::demangle(problem.name()), "\t", runs.load(), "\n");
+  }
+  return lines.c_str();
+}
 
 extern "C" __attribute__((visibility("default"))) const char* batchrules_vector_path() {
   constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};

@@ -4,7 +4,11 @@
 
 #include <cstring>
 
+#include "batchrules/kernels/simd/support.h"
+
 namespace batchrules::kernels {
+
+struct TableGradient {};  // Names its counter.
 namespace {
 
 // A block of the result is zeroed and then added to while it is in the cache.
@@ -69,6 +73,7 @@ at::Tensor table_gradient(const at::Tensor& grad, const at::Tensor& indices,
   const auto dtype = grad.scalar_type();
   const at::Tensor result = at::empty({lanes, rows, grad.size(2)}, grad.options());
   if (result.numel() == 0) return result;
+  simd::count_run(simd::kCounter<TableGradient>);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, dtype, "table_gradient", [&] {
     fill<scalar_t>(result, {grad, dtype}, {indices, at::kLong}, {sources, at::kLong},
                    {scales, dtype}, padding);

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <typeinfo>
 
 namespace batchrules::simd {
 
@@ -18,8 +19,15 @@ namespace avx2 { template <class Problem> void solve(const Problem&); }
 namespace avx512 { template <class Problem> void solve(const Problem&); }
 // clang-format on
 
+// Each kind of problem counts its runs, so that a test can tell whether it reached the kernel.
+size_t add_counter(const std::type_info& problem);
+void count_run(size_t counter);
+template <class Problem>
+inline const size_t kCounter = add_counter(typeid(Problem));
+
 template <class Problem>
 void run(const Problem& problem) {
+  count_run(kCounter<Problem>);
 #ifdef __x86_64__
   if (path() == Path::kAvx512) return avx512::solve(problem);
   if (path() == Path::kAvx2) return avx2::solve(problem);
