@@ -33,9 +33,13 @@ Batched nll_loss_backward(const Batched& grad, const Batched& self, const Batche
   if (reduction == at::Reduction::Mean) shares = shares / scalars(total_weight);
   if (weight.batched()) shares = shares * loss.target_weights(self.dtype());
 
-  const Tensor unused = at::zeros({}, self.value.options());
-  const Tensor scores =
-      unused.expand_symint(concat({sizes[0] * sizes[1], loss.classes}, sizes.slice(2)));
+  // The CUDA kernel would copy strided scores, so they are the real ones, or else never written.
+  const Shape folded = concat({sizes[0] * sizes[1], loss.classes}, sizes.slice(2));
+  const Tensor unused = at::empty({}, self.value.options()), given = self.batch_first().detach();
+  const Tensor scores = image || given.is_cpu() ? unused.expand_symint(folded)
+                        : self.batched() && given.is_contiguous()
+                            ? given.view_symint(folded)
+                            : at::empty_symint(folded, given.options());
   const auto kernel = image ? at::nll_loss2d_backward_symint : at::nll_loss_backward_symint;
   const Tensor result =
       kernel(shares.expand_symint(sizes).flatten(0, 1), scores, loss.targets.flatten(0, 1),

@@ -1,5 +1,6 @@
 // The gradients of pooling and padding. Their kernels count the planes of one argument and walk
 // the others as far, which under a folded batch would pair planes of different samples.
+#include "batchrules/core/devices.h"
 #include "batchrules/core/given_indices.h"
 #include "batchrules/core/leading.h"
 
@@ -35,23 +36,30 @@ void by_pytorch(Call& call) {
   call.stock();
 }
 
-void folded(Call& call) {
+// The images and the channels are sides of the CUDA kernel's grid.
+void fractional_max_pool(Call& call) {
   check_planes(call);
-  fold_into_first(call);
+  in_batches_of(how_many(call[1].toTensor().sym_size(0), kGridSide), call, fold_into_first);
 }
 
 // PyTorch's rule copies channels-last indices into planes, and the kernel then copies them back.
-void max_pool2d(Call& call) {
-  check_planes(call);
+void fold_max_pool2d(Call& call) {
   for (auto& value : call.values()) {
     value = map_tensors(value, [](const Tensor& each) { return Batched::unwrap(each).folded(); });
   }
-  // The derivative views each plane of indices as a row, so only those that it could not are
-  // copied.
-  const Tensor indices = call.values().back().toTensor();
-  call.values().back() = indices.flatten(-2).view_symint(indices.sym_sizes());
+  // The CUDA kernel reads the indices as if laid out like the input. The derivative views each
+  // plane of them as a row, so on the CPU only those that it could not are copied.
+  const Tensor self = call[1].toTensor(), indices = call.values().back().toTensor();
+  call.values().back() = self.is_cpu() ? indices.flatten(-2).view_symint(indices.sym_sizes())
+                                       : indices.contiguous(self.suggest_memory_format());
   call.dispatch();
   call[0] = Batched::unfolded(call[0].toTensor()).wrap();
+}
+
+void max_pool2d(Call& call) {
+  check_planes(call);
+  const Tensor grad = call[0].toTensor(), self = call[1].toTensor();
+  in_batches_of(int32_samples(self, self.sym_numel().max(grad.sym_numel())), call, fold_max_pool2d);
 }
 
 }  // namespace
@@ -65,7 +73,7 @@ RULES(rules) {
        "reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward",
        "replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward"});
   rules.handle(Kind::kRule, max_pool2d, {"max_pool2d_with_indices_backward"});
-  rules.handle(Kind::kRule, folded,
+  rules.handle(Kind::kRule, fractional_max_pool,
                {"fractional_max_pool2d_backward", "fractional_max_pool3d_backward"});
 }
 

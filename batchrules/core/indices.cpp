@@ -5,7 +5,11 @@ namespace batchrules {
 Tensor lane_starts(const SymInt& lanes, const SymInt& size, const Tensor& like) {
   Shape shape(like.dim(), 1);
   shape[0] = lanes;
-  return (at::arange(lanes, like.options().dtype(at::kLong)) * Scalar(size)).view_symint(shape);
+  const auto options = like.options().dtype(at::kLong);
+  const bool stepped = !(lanes * size).is_symbolic() && size != 0;
+  return (stepped ? at::arange(0, lanes * size, size, options)
+                  : at::arange(lanes, options) * Scalar(size))
+      .view_symint(shape);
 }
 
 Tensor fold_indices(const Tensor& indices, const SymInt& lanes, const SymInt& size) {

@@ -1,12 +1,29 @@
 #include "batchrules/core/leading.h"
 
+#include "batchrules/core/devices.h"
 #include "batchrules/core/pointwise.h"
 
 namespace batchrules {
+namespace {
 
-void fold_into_first(Call& call) {
-  RULE_EXPECT(!any_tensor(call.values(), [](const Tensor& tensor) { return tensor.dim() == 0; }),
-              "expected tensors with at least one dimension");
+// The most elements that a tensor of one sample's call may have, the results included.
+SymInt most_elements(Call& call) {
+  const auto sizes = call[0].toTensor().sym_sizes();
+  SymInt most = 0;
+  for (size_t i = 0; i < call.values().size(); ++i) {
+    const auto& name = call.schema().arguments()[i].name();
+    if (call[i].isTensor()) {
+      most = most.max(call[i].toTensor().sym_numel());
+    } else if (name == "input_size" || name == "output_size") {
+      const Shape shape = adapter::from_value<Shape>(call[i]);  // It replaces the last sizes.
+      const size_t kept = sizes.size() - std::min(sizes.size(), shape.size());
+      most = most.max(product(sizes.slice(0, kept)) * product(shape));
+    }
+  }
+  return most;
+}
+
+void fold_all(Call& call) {
   for (size_t i = 0; i < call.values().size(); ++i) {
     const auto& name = call.schema().arguments()[i].name();
     if (name == "size" || name == "input_size") {
@@ -22,6 +39,14 @@ void fold_into_first(Call& call) {
   }
   call.dispatch();
   for (auto& result : call.values()) result = Batched::unfolded(result.toTensor()).wrap();
+}
+
+}  // namespace
+
+void fold_into_first(Call& call) {
+  RULE_EXPECT(!any_tensor(call.values(), [](const Tensor& tensor) { return tensor.dim() == 0; }),
+              "expected tensors with at least one dimension");
+  in_batches_of(int32_samples(call[0].toTensor(), most_elements(call)), call, fold_all);
 }
 
 void Stacked::operator()(Call& call) const {

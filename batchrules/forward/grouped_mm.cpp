@@ -1,5 +1,6 @@
 // The matrix product of mixture-of-experts layers. `ends` [G] cuts one dimension into groups, and
 // differs from sample to sample. Its derivatives are calls of the same operator.
+#include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/core/sample_values.h"
 
@@ -95,8 +96,21 @@ Batched grouped_mm(const Batched& a, const Batched& b, const Batched& ends, cons
   return sums_by_group(a, b, ends);
 }
 
+// Each sample adds its own groups, unless all share one stack of matrices.
+void within_group_limit(Call& call) {
+  constexpr int64_t kMostGroups = 1023;  // Of the CUDA kernel.
+  const auto argument = [&](size_t i) { return adapter::from_value<Batched>(call[i]); };
+  const Batched a = argument(0), b = argument(1), ends = argument(2);
+  const bool shared = (a.dim() == 2 && b.dim() == 3 && !b.batched()) ||
+                      (a.dim() == 3 && b.dim() == 2 && !a.batched());
+  if (shared || a.dim() == 0) return adapter::boxed<grouped_mm>(call);
+  const SymInt groups = ends.defined() ? ends.numel() : a.size(0);
+  in_batches_of(how_many(groups, kMostGroups), call,
+                [](Call& each) { adapter::boxed<grouped_mm>(each); });
+}
+
 }  // namespace
 
-RULES(rules) { rules.add<grouped_mm>("_grouped_mm"); }
+RULES(rules) { rules.handle(Kind::kRule, within_group_limit, {"_grouped_mm"}); }
 
 }  // namespace batchrules

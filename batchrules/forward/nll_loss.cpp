@@ -1,4 +1,5 @@
 #include "batchrules/core/class_loss.h"
+#include "batchrules/core/sample_values.h"
 
 namespace batchrules {
 namespace {
@@ -8,7 +9,13 @@ template <bool image>
 Tensor losses_of(const Batched& self, const ClassLoss& loss) {
   const auto none = at::Reduction::None;
   const Tensor weight = loss.shared_weight();
-  if (self.batched() || may_get_gradient(self.value)) {
+  const bool by_rows = self.batched() || may_get_gradient(self.value);
+  // CUDA's kernel for images checks its targets only if it also reduces their losses.
+  if (!self.value.is_cpu() && (image || !by_rows)) {
+    require_indices(at::where(loss.targets == Scalar(loss.ignore_index), 0, loss.targets), 0,
+                    loss.classes);
+  }
+  if (by_rows) {
     Tensor scores = self.dim() == 1 ? self.expanded() : self.folded();
     if (image) scores = scores.contiguous();  // The kernel's derivative takes no other layout.
     const auto kernel = image ? at::nll_loss2d_forward_symint : at::nll_loss_forward_symint;
@@ -39,8 +46,11 @@ std::tuple<Batched, Batched> nll_loss(const Batched& self, const Batched& target
   if (weight.batched()) losses = losses * weights;
   if (!reduces) return {Batched::first(losses), Batched::shared(at::zeros({}, losses.options()))};
 
-  const Dims sample = dim_range(1, losses.dim());
-  const Tensor sum = losses.sum(sample), total_weight = weights.sum(sample);
+  const auto sum_of = [](const Tensor& terms) {
+    const bool one = product(terms.sym_sizes().slice(1)) == 1;
+    return one ? terms.flatten() : terms.sum(dim_range(1, terms.dim()));
+  };
+  const Tensor sum = sum_of(losses), total_weight = sum_of(weights);
   return {Batched::first(reduction == at::Reduction::Mean ? sum / total_weight : sum),
           Batched::first(total_weight)};
 }

@@ -1,11 +1,12 @@
 // Upsampling, unpooling and sampling grids.
+#include "batchrules/core/devices.h"
 #include "batchrules/core/leading.h"
 
 namespace batchrules {
 namespace {
 
 // self [N, C, *S] or [C, *S], with `samples` [at least N, C, len(S)] that place the windows.
-void fractional_max_pool(Call& call) {
+void fold_windows(Call& call) {
   const Batched self = Batched::unwrap(call[0].toTensor());
   const Batched samples = Batched::unwrap(call[3].toTensor());
   const int64_t spatial = call.name().ends_with("2d") ? 2 : 3;
@@ -20,6 +21,13 @@ void fractional_max_pool(Call& call) {
     result = (has_items ? Batched::unfolded(result.toTensor()) : Batched::first(result.toTensor()))
                  .wrap();
   }
+}
+
+// The images are a side of the CUDA kernel's grid.
+void fractional_max_pool(Call& call) {
+  const Tensor self = call[0].toTensor();
+  const bool has_items = self.dim() == (call.name().ends_with("2d") ? 4 : 5);
+  in_batches_of(how_many(has_items ? self.sym_size(0) : 1, kGridSide), call, fold_windows);
 }
 
 }  // namespace

@@ -37,7 +37,13 @@ void expand(Call& call) {
   for (int64_t dim = 0; dim < std::ssize(sizes) - call[0].toTensor().dim(); ++dim) {
     RULE_EXPECT(!sizes[dim].isInt() || sizes[dim].toInt() >= 0, "a new dimension needs a size");
   }
-  call.stock();
+  if (batch_size().maybe_as_int() != 0) return call.stock();
+  // PyTorch's rule views the tensor first, which forgets the strides of an empty batch. Forward
+  // mode needs a view's tangent to keep them.
+  call.probe();
+  const c10::impl::ExcludeDispatchKeyGuard physical(c10::DispatchKey::FuncTorchBatched);
+  const Tensor all = Batched::unwrap(call[0].toTensor()).aligned(std::ssize(sizes));
+  call.finish({Batched::first(all.expand_symint(concat({0}, call[1].toSymIntVector()))).wrap()});
 }
 
 Tensor copy(const Tensor& self, const Tensor& source, bool non_blocking) {

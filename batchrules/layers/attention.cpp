@@ -69,6 +69,15 @@ Tensors portable_backward(const Tensor& grad, const Tensor& query, const Tensor&
   return grads;
 }
 
+Tensors pass_on(const Tensor& query, const Tensor& key, const Tensor& value) {
+  return {query.detach(), key.detach(), value.detach()};
+}
+
+Tensors find_again(const Tensor&, const Tensor&, const Tensor&, const Tensor& grad,
+                   const Attention<>& in, bool causal, double scale) {
+  return primitive_backward(grad, in.query, in.key, in.value, in.mask, {}, {}, causal, scale);
+}
+
 const Fused backward(
     {.name = "attention_backward",
      .arguments =
@@ -78,6 +87,19 @@ const Fused backward(
      .kernel = Fused::typed<kernels::attention_backward>,
      .portable = Fused::typed<portable_backward>,
      .primitive = Fused::typed<primitive_backward>});
+
+// The forward direction passes on the first three tensors, which no derivative reads.
+const Fused attach(
+    {.name = "attention_gradients",
+     .arguments =
+         "Tensor? grad_query, Tensor? grad_key, Tensor? grad_value, Tensor grad, Tensor query, "
+         "Tensor key, Tensor value, Tensor? mask, bool causal, float scale",
+     .outputs = 3,
+     .portable = Fused::typed<pass_on>,
+     .primitive = Fused::typed<find_again>,
+     .keeps_inputs = [](Mask) {
+       return ~mask_of(Attention<bool>{.query = true, .key = true, .value = true});
+     }});
 
 Tensors derivative(const Saved<Attention, Attended>& saved) {
   if (saved.needs.mask) return {};  // Its gradient is as large as the scores anyway.
@@ -137,6 +159,11 @@ Attended<> Heads::flash() const {
 Attention<> Heads::flash_backward(const Tensor& grad, const Attended<>& results) const {
   return named<Attention>(
       backward(grad, query, key, value, full_rank_mask(), results, causal, scale));
+}
+
+Attention<> Heads::differentiable(const Tensor& grad, const Attention<>& found) const {
+  return named<Attention>(attach(found.query, found.key, found.value, grad, query, key, value,
+                                 full_rank_mask(), causal, scale));
 }
 
 Tensor Heads::full_rank_mask() const {

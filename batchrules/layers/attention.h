@@ -31,6 +31,8 @@ struct Heads {
   // For a regular sample on the CPU.
   Attended<> flash() const;
   Attention<> flash_backward(const Tensor& grad, const Attended<>& results) const;
+  // Gradients that another kernel has found, with the derivatives of the math form's.
+  Attention<> differentiable(const Tensor& grad, const Attention<>& found) const;
   // The mask, with as many dimensions as the query.
   Tensor full_rank_mask() const;
 

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 
+#include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/layers/attention.h"
 
@@ -16,15 +17,15 @@ Tensor additive(const Tensor& mask, ScalarType dtype) {
   return at::where(mask, at::zeros_like(hidden), hidden);
 }
 
-// PyTorch's fused kernels serve unless more than a first derivative of the inputs may be taken.
-bool needs_formula(const Heads& heads, double dropout) {
-  const auto recorded = [](const Tensor& each) {
-    return each.defined() && at::GradMode::is_enabled() && innermost_value(each).requires_grad();
-  };
-  const bool outside = recorded(heads.query) || recorded(heads.key) || recorded(heads.value);
-  return count_transforms(Transform::kJvp) > 0 ||
-         count_transforms(Transform::kGrad) + outside > 1 || recorded(heads.mask) ||
-         (dropout > 0 && any_vmap_shares_randomness());
+// A GPU's fused kernels serve unless a transform wants more than a first derivative of the inputs.
+// Their dropout can neither repeat a mask nor be split to fit the grid.
+bool needs_formula(const Tensor& query, const Tensor& mask, double dropout) {
+  if (count_transforms(Transform::kJvp) > 0 || count_transforms(Transform::kGrad) > 1) return true;
+  if (mask.defined() && at::GradMode::is_enabled() && innermost_value(mask).requires_grad())
+    return true;
+  if (dropout == 0) return false;
+  const SymInt item = product(query.sym_sizes().slice(1));
+  return any_vmap_shares_randomness() || innermost_value(query).sym_numel() > item * kGridSide;
 }
 
 // The flash kernels take [N, H, T, E], so fewer leading dimensions are filled up and more are
@@ -58,10 +59,11 @@ std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Te
   RULE_EXPECT(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
               "expected inputs of at least 2 dimensions");
   if (query.sym_numel() == 0 || key.sym_numel() == 0 || value.sym_numel() == 0) return std::nullopt;
+  if (!query.is_cpu() && !query.is_meta() && !needs_formula(query, mask, dropout))
+    return std::nullopt;
   const Heads heads{query,  key,
                     value,  additive(mask, query.scalar_type()),
                     causal, attention_scale(query, scale)};
-  if (!query.is_cpu() && !query.is_meta() && !needs_formula(heads, dropout)) return std::nullopt;
 
   std::optional<Heads> flat;
   if (is_plain(heads, grouped)) {

@@ -1,5 +1,6 @@
 #include "batchrules/layers/channel_norm.h"
 
+#include "batchrules/core/devices.h"
 #include "batchrules/kernels/norm.h"
 #include "batchrules/layers/channel_norm_views.h"
 
@@ -25,39 +26,72 @@ Tensors primitive(const Tensor& x, const Tensor& weight, const Tensor& bias,
           plain(found.variance)};
 }
 
-// With known statistics the layer is one multiply-add, which broadcasts over lanes.
-Tensors frozen(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& known_mean,
-               const Tensor& known_variance, double eps) {
-  const Grouping view(x, 0);
-  const auto copied = [&](const Tensor& value) {
-    return value.to(statistics_dtype(x), false, true);
-  };
-  const Tensor mean = copied(known_mean), variance = copied(known_variance),
-               rstd = (variance + eps).rsqrt();
-  const Tensor scale = scale_and_shift(rstd, weight, {}),
-               shift = scale_and_shift(-mean, scale, bias);
-  const Tensor y = at::addcmul(view.parameter(shift), view.images(x), view.parameter(scale));
-  return {cast(view.as_images(y), x.scalar_type()), mean, rstd, variance};
+// PyTorch's batch norm takes its vectors all in the input's dtype, or all in that of statistics.
+ScalarType vector_dtype(const Tensor& x, at::TensorList vectors) {
+  const bool alike = std::all_of(vectors.begin(), vectors.end(), [&](const Tensor& each) {
+    return !each.defined() || each.scalar_type() == kernel_dtype(x);
+  });
+  return alike ? kernel_dtype(x) : statistics_dtype(x);
 }
 
-Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                 const Tensor& known_mean, const Tensor& known_variance, int64_t groups,
-                 double eps) {
-  if (known_mean.defined()) return frozen(x, weight, bias, known_mean, known_variance, eps);
+// With known statistics the layer is one multiply-add. The statistics that it returns are copies,
+// since the buffers may change before the backward pass.
+Normalised<> frozen(const ChannelNorm<>& layer, double eps) {
+  const auto& [x, weight, bias, known_mean, known_variance] = layer;
+  const ScalarType wide = statistics_dtype(x);
+  const Tensors vectors{weight, bias, known_mean, known_variance};
+  Tensor y, mean, rstd;
+  if (count_lanes(vectors) == 1 && x.sym_numel() != 0) {
+    const auto in_kernel = [&, dtype = vector_dtype(x, vectors)](const Tensor& each) {
+      return each.defined() ? cast(one_lane(each), dtype).contiguous() : each;
+    };
+    std::tie(y, mean, rstd) = at::native_batch_norm(
+        cast(x, kernel_dtype(x)).flatten(0, 1), in_kernel(weight), in_kernel(bias),
+        in_kernel(known_mean), in_kernel(known_variance), false, 0, eps);
+    y = cast(y, x.scalar_type()).unflatten_symint(0, x.sym_sizes().slice(0, 2));
+    // The CPU's kernel returns no statistics.
+    if (mean.sym_numel() != 0)
+      return {y, cast(mean, wide).unsqueeze(0), cast(rstd, wide).unsqueeze(0)};
+  }
+  mean = known_mean.to(wide, false, true);
+  rstd = (cast(known_variance, wide) + eps).rsqrt();
+  if (y.defined()) return {y, mean, rstd};
+  const Grouping view(x, 0);
+  const Tensor scale = scale_and_shift(rstd, weight, {}),
+               shift = scale_and_shift(-mean, scale, bias);
+  y = at::addcmul(view.parameter(shift), view.images(x), view.parameter(scale));
+  return {cast(view.as_images(y), x.scalar_type()), mean, rstd};
+}
+
+// Instance norm goes to batch norm's kernels, which keep float32 parameters beside a low precision.
+Normalised<> portable(const ChannelNorm<>& layer, int64_t groups, double eps) {
+  if (layer.known_mean.defined()) return frozen(layer, eps);
+  const Tensor &x = layer.x, &weight = layer.weight, &bias = layer.bias;
   const Grouping view(x, groups);
   const SymInt lanes = count_lanes({x, weight, bias});
-  if (!view.can_fold(lanes)) return primitive(x, weight, bias, {}, {}, groups, eps);
-  const ScalarType wide = statistics_dtype(x), dtype = groups ? kernel_dtype(x) : wide;
-  const Tensor images = view.fold(cast(x, kernel_dtype(x)), lanes);
-  const Tensor scale = view.fold_parameter(cast(weight, dtype), lanes),
-               shift = view.fold_parameter(cast(bias, dtype), lanes);
+  if (!view.can_fold(lanes)) {
+    return named<Normalised>(primitive(x, weight, bias, {}, {}, groups, eps));
+  }
+  const ScalarType wide = statistics_dtype(x),
+                   dtype = view.by_channel() ? vector_dtype(x, {weight, bias}) : kernel_dtype(x);
+  // For group norm with shared parameters, the lanes are simply more images.
+  const bool as_images = !view.by_channel() && count_lanes({weight, bias}) == 1;
+  const auto in_kernel = [&](const Tensor& each) {
+    if (!each.defined()) return each;
+    return as_images ? cast(one_lane(each), dtype).contiguous()
+                     : view.fold_parameter(cast(each, dtype), lanes);
+  };
+  Tensor images = view.fold(cast(x, kernel_dtype(x)), lanes);
+  if (as_images)
+    images = images.view_symint({lanes * x.sym_size(1), x.sym_size(2), images.sym_size(2)});
   const auto [y, mean, rstd] =
-      groups ? at::native_group_norm_symint(images, scale, shift, 1, images.sym_size(1),
-                                            images.sym_size(2), view.folded_groups(lanes), eps)
-             : at::native_batch_norm(images, scale, shift, {}, {}, true, 0, eps);
-  const Tensor rstds = view.as_statistic(cast(rstd, wide), lanes);
+      view.by_channel()
+          ? at::native_batch_norm(images, in_kernel(weight), in_kernel(bias), {}, {}, true, 0, eps)
+          : at::native_group_norm_symint(images, in_kernel(weight), in_kernel(bias),
+                                         images.sym_size(0), images.sym_size(1), images.sym_size(2),
+                                         as_images ? groups : view.folded_groups(lanes), eps);
   return {cast(view.unfold(y, lanes), x.scalar_type()), view.as_statistic(cast(mean, wide), lanes),
-          rstds, (rstds.pow(-2) - eps).clamp_min(0)};
+          view.as_statistic(cast(rstd, wide), lanes)};
 }
 
 Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
@@ -89,16 +123,15 @@ Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& m
 }
 
 // With lanes as channels, PyTorch's kernels give each lane its own parameter gradients.
-Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
-                           const Tensor& rstd, const Tensor& weight, int64_t groups, bool frozen,
-                           Affine<bool> wanted) {
+Affine<> folded_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                         const Tensor& rstd, const Tensor& weight, int64_t groups, bool frozen,
+                         Affine<bool> wanted) {
   const Grouping view(x, groups);
   const SymInt lanes = count_lanes({grad, x, mean, rstd, weight});
-  if (frozen || !view.can_fold(lanes))
-    return primitive_backward(grad, x, mean, rstd, weight, groups, frozen, wanted);
-  const ScalarType wide = statistics_dtype(x), dtype = groups ? kernel_dtype(x) : wide;
-  // Group norm's kernel takes the mean off its sums, which cancels if the mean is large.
-  const bool centre = groups && dtype == wide;
+  const ScalarType wide = statistics_dtype(x), dtype = view.by_channel() ? wide : kernel_dtype(x);
+  // Group norm's kernel takes the mean off its sums, which cancels if the mean is large. On a GPU
+  // that is left as the loop has it, for the sake of two launches.
+  const bool centre = !view.by_channel() && x.is_cpu();
   const Tensor input =
       centre ? view.as_images(view.images(x) - view.statistic(cast(mean, wide))) : x;
   const Tensor seed = view.fold(cast(grad, kernel_dtype(x)), lanes),
@@ -109,19 +142,40 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
   const auto flat = [&](const Tensor& each) {
     return expand_lanes(cast(each, dtype), lanes).flatten().contiguous();
   };
+  const Tensor means = flat(centre ? at::zeros_like(mean) : mean), rstds = flat(rstd);
   const std::array mask{wanted.x, wanted.weight, wanted.bias};
   const auto [grad_x, grad_weight, grad_bias] =
-      groups ? at::native_group_norm_backward_symint(
-                   seed, images, flat(centre ? at::zeros_like(mean) : mean).unsqueeze(0),
-                   flat(rstd).unsqueeze(0), scale, 1, images.sym_size(1), images.sym_size(2),
-                   view.folded_groups(lanes), mask)
-             : at::native_batch_norm_backward(seed, images, scale, {}, {}, flat(mean), flat(rstd),
-                                              true, 0, mask);
+      view.by_channel()
+          ? at::native_batch_norm_backward(seed, images, scale, frozen ? means : Tensor(),
+                                           frozen ? rstds.pow(-2) : Tensor(), means, rstds, !frozen,
+                                           0, mask)
+          : at::native_group_norm_backward_symint(
+                seed, images, means.unsqueeze(0), rstds.unsqueeze(0), scale, 1, images.sym_size(1),
+                images.sym_size(2), view.folded_groups(lanes), mask);
   const auto by_lane = [&](bool is_wanted, const Tensor& folded) {
     return is_wanted ? view.unfold_parameter_gradient(cast(folded, wide), lanes) : Tensor();
   };
   return {wanted.x ? cast(view.unfold(grad_x, lanes), x.scalar_type()) : Tensor(),
           by_lane(wanted.weight, grad_weight), by_lane(wanted.bias, grad_bias)};
+}
+
+Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                           const Tensor& rstd, const Tensor& weight, int64_t groups, bool frozen,
+                           Affine<bool> wanted) {
+  const Grouping view(x, groups);
+  const Tensors all{grad, x, mean, rstd, weight};
+  // The groups of all images are a side of the CUDA kernel's grid.
+  const SymInt sides = x.sym_size(1) * groups;
+  if ((frozen && !wanted.weight) || !view.can_fold(count_lanes(all)) ||
+      (!view.by_channel() && sides > kGridSide)) {
+    return primitive_backward(grad, x, mean, rstd, weight, groups, frozen, wanted);
+  }
+  if (view.by_channel())
+    return folded_backward(grad, x, mean, rstd, weight, groups, frozen, wanted);
+  return named<Affine>(in_lanes_of(how_many(sides, kGridSide), all, [&](const Tensors& piece) {
+    const Tensor &seed = piece[0], &images = piece[1], &means = piece[2], &rstds = piece[3];
+    return listed(folded_backward(seed, images, means, rstds, piece[4], groups, false, wanted));
+  }));
 }
 
 const Fused backward(

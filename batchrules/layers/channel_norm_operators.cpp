@@ -52,7 +52,7 @@ Normalised<> with_running(const Tensor& x, const Tensor& weight, const Tensor& b
   const Tensor mean = one_a_channel(x, running.mean), variance = one_a_channel(x, running.variance);
   RULE_EXPECT(mean.defined() == variance.defined(), "expected both running statistics or neither");
   RULE_CHECK(running.training || mean.defined(), "running_mean must be defined in evaluation mode");
-  expect_norm_dtypes(x, {scale, shift, mean, variance});
+  expect_norm_dtypes(x, {scale, shift, mean, variance}, /*batch_norm=*/true);
   for (const auto& buffer : {mean, variance}) {
     RULE_CHECK(!buffer.defined() || !buffer.requires_grad() || !at::GradMode::is_enabled(),
                "not differentiable with respect to the running statistics");
@@ -66,8 +66,12 @@ Normalised<> with_running(const Tensor& x, const Tensor& weight, const Tensor& b
       "use eval mode, track_running_stats=False or batchrules.per_sample_grad.");
   const int64_t groups = by_image ? x.sym_size(1).guard_int(__FILE__, __LINE__) : 0;
   const Normalised<> results = channel_norm({x, scale, shift}, groups, eps);
-  if (mean.defined() && x.sym_numel() != 0)
-    update(running, x, results.mean, results.variance, by_image);
+  if (mean.defined() && x.sym_numel() != 0) {
+    // PyTorch's kernels give no variance.
+    const Tensor found =
+        results.variance.defined() ? results.variance : (results.rstd.pow(-2) - eps).clamp_min(0);
+    update(running, x, results.mean, found, by_image);
+  }
   return results;
 }
 
@@ -185,7 +189,7 @@ Affine<> checked(const Tensor& grad, const Tensor& x, const Shape& sizes, const 
                rstds = sized(rstd, statistics, "the variance or its inverse root"),
                scale = weight.defined() ? sized(weight, {sizes[1]}, "the weight") : weight;
   RULE_CHECK(grad.scalar_type() == x.scalar_type(), "the gradient does not have the input's dtype");
-  expect_norm_dtypes(x, weight);
+  expect_norm_dtypes(x, weight, /*batch_norm=*/groups == 0);
   Affine<> grads = channel_norm_backward(seed, images, means, rstds, scale, groups, frozen, wanted);
   if (wanted.x) grads.x = sized(grads.x, x.sym_sizes().vec(), "the result");
   return with_native_dtypes(x, grads);

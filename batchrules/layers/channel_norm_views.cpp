@@ -34,7 +34,7 @@ Tensor Grouping::as_statistic(const Tensor& tensor, const SymInt& lanes) const {
 
 // The number of groups is a plain integer, which would fix a symbolic batch size.
 bool Grouping::can_fold(const SymInt& lanes) const {
-  return product(sample_) != 0 && (pooled_ || !(lanes * batch_).is_symbolic());
+  return product(sample_) != 0 && (by_channel() || !(lanes * batch_).is_symbolic());
 }
 
 Tensor Grouping::fold(const Tensor& images, const SymInt& lanes) const {

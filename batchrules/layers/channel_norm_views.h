@@ -26,6 +26,8 @@ class Grouping {
   Tensor unfold(const Tensor& folded, const SymInt& lanes) const;
   Tensor fold_parameter(const Tensor& tensor, const SymInt& lanes) const;
   Tensor unfold_parameter_gradient(const Tensor& folded, const SymInt& lanes) const;
+  // Whether each folded channel has statistics of its own, as in batch and instance norm.
+  bool by_channel() const { return width_ == 1; }
   int64_t folded_groups(const SymInt& lanes) const;
 
  private:

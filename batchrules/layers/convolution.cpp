@@ -1,7 +1,9 @@
 // Convolution in one to three dimensions, plain or transposed.
+#include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/layers/affine.h"
 #include "batchrules/layers/convolution_options.h"
+#include "batchrules/layers/convolution_patches.h"
 
 namespace batchrules {
 namespace {
@@ -82,11 +84,15 @@ struct Arguments : Pullback<> {
 
   ConvolutionOptions options;
   Affine<bool> wanted;
+  bool differentiable = false;
 };
 
-// A tensor of this shape that takes no memory.
-Tensor shape_only(const Tensor& like, SymInt first, SymInt second, c10::SymIntArrayRef rest) {
-  return at::zeros({}, like.options()).expand_symint(concat({first, second}, rest));
+// An operand whose values are not read. The kernels would copy a strided one, but a derivative
+// may multiply it by zero.
+Tensor shape_only(const Arguments& a, SymInt first, SymInt second, c10::SymIntArrayRef rest) {
+  const Shape sizes = concat({first, second}, rest);
+  return a.differentiable ? at::zeros({}, a.x.options()).expand_symint(sizes)
+                          : at::empty_symint(sizes, a.x.options());
 }
 
 Tensor portable_input_gradient(const Arguments& a) {
@@ -95,21 +101,21 @@ Tensor portable_input_gradient(const Arguments& a) {
   if (a.weight.sym_size(0) == 1) {
     const Tensor images = a.x.sym_size(0) == lanes
                               ? a.x.detach().flatten(0, 1)
-                              : shape_only(a.x, lanes * sizes[1], sizes[2], sizes.slice(3));
+                              : shape_only(a, lanes * sizes[1], sizes[2], sizes.slice(3));
     return std::get<0>(a.native(a.grad.flatten(0, 1), images, one_lane(a.weight), 1, true))
         .unflatten_symint(0, {lanes, sizes[1]});
   }
-  const Tensor images = shape_only(a.x, sizes[1], lanes * sizes[2], sizes.slice(3));
+  const Tensor images = shape_only(a, sizes[1], lanes * sizes[2], sizes.slice(3));
   return channels_to_lanes(
       std::get<0>(a.native(lanes_to_channels(a.grad, lanes), images,
                            without_pairing(a.weight.flatten(0, 1)), lanes, true)),
       lanes);
 }
 
-Tensor portable_weight_gradient(const Arguments& a) {
+Tensor weight_gradient_by_groups(const Arguments& a) {
   const auto sizes = a.weight.sym_sizes();
   const SymInt lanes = count_lanes({a.grad, a.x});
-  const Tensor filters = shape_only(a.x, lanes * sizes[1], sizes[2], sizes.slice(3));
+  const Tensor filters = shape_only(a, lanes * sizes[1], sizes[2], sizes.slice(3));
   // One input for all lanes needs only more output channels.
   const bool widened =
       a.x.sym_size(0) == 1 && a.options.window.groups == 1 && !a.options.transposed;
@@ -117,6 +123,18 @@ Tensor portable_weight_gradient(const Arguments& a) {
   const auto grads =
       a.native(lanes_to_channels(a.grad, lanes), images, filters, widened ? 1 : lanes, false);
   return std::get<1>(grads).unflatten_symint(0, {lanes, sizes[1]});
+}
+
+// As groups the lanes make one image, which cuDNN cannot split to fit 32-bit indices.
+Tensor portable_weight_gradient(const Arguments& a) {
+  if (patches_pay(a, a.options)) return weight_gradient_by_patches(a, a.options);
+  const auto image = [](const Tensor& lanes) { return product(lanes.sym_sizes().slice(2)); };
+  const SymInt most = int32_samples(a.x, image(a.x).max(image(a.grad)));
+  return in_lanes_of(most, {a.grad, a.x}, [&](const Tensors& piece) {
+    Arguments part = a;
+    std::tie(part.grad, part.x) = std::tuple(piece[0], piece[1]);
+    return Tensors{weight_gradient_by_groups(part)};
+  })[0];
 }
 
 // Whatever `grads` still lacks.
@@ -131,9 +149,10 @@ Affine<> completed(const Arguments& a, Affine<> grads) {
   return grads;
 }
 
+template <bool differentiable>
 Affine<> portable_backward(const Pullback<>& tensors, const ConvolutionOptions& options,
                            Affine<bool> wanted) {
-  return completed({tensors, options, wanted}, {});
+  return completed({tensors, options, wanted, differentiable}, {});
 }
 
 Affine<> kernel_backward(const Pullback<>& tensors, const ConvolutionOptions& options,
@@ -161,7 +180,8 @@ const Fused backward({.name = "convolution_backward",
                       .arguments = kBackwardArguments.c_str(),
                       .outputs = 3,
                       .kernel = Fused::typed<kernel_backward>,
-                      .portable = Fused::typed<portable_backward>});
+                      .portable = Fused::typed<portable_backward<false>>,
+                      .primitive = Fused::typed<portable_backward<true>>});
 
 Tensors derivative(const Saved<Affine>& saved) {
   constexpr int64_t kImages = 0, kParameter = Rows::kParameter;

@@ -99,9 +99,13 @@ Tensors by_operators(const Tensor& grad, const Tensor& indices, const Tensor& so
   if (rows == 0 || grad.sym_size(1) == 0) {
     return {grad.sum(1, true).expand_symint({lanes, rows, width}).clone()};
   }
-  Tensor counts = in_range(indices, rows).logical_and(indices != Scalar(padding));
+  Tensor counts = in_range(indices, rows);
+  if (padding >= 0) counts = counts.logical_and(indices != Scalar(padding));
   Tensor addends = expand_lanes(grad, lanes);
-  if (sources.defined()) {
+  if (sources.defined() && grad.sym_size(1) == 1) {
+    counts = counts.logical_and(sources == 0);
+    addends = addends.expand_symint({lanes, entries, width});
+  } else if (sources.defined()) {
     counts = counts.logical_and(in_range(sources, grad.sym_size(1)));
     const Tensor from = (sources.to(at::kLong) * counts).unsqueeze(2);
     addends = addends.gather(1, from.expand_symint({lanes, entries, width}));
@@ -113,8 +117,17 @@ Tensors by_operators(const Tensor& grad, const Tensor& indices, const Tensor& so
     return {zeros.scatter_add(1, to.expand_symint({lanes, entries, width}),
                               at::where(counts.unsqueeze(2), addends, 0))};
   }
-  // -1 is the padding index of the folded table.
-  const Tensor to = at::where(counts, indices + lane_starts(lanes, rows, indices), -1);
+  const Tensor places = indices + lane_starts(lanes, rows, indices);
+  // The CPU's embedding kernel sets up an operator for each entry. One more row takes the skipped.
+  if (grad.is_cpu()) {
+    const SymInt all = lanes * rows;
+    const Tensor to = at::where(counts, places, Scalar(all)).expand_symint({lanes, entries});
+    const Tensor sums = at::zeros_symint({all + 1, width}, grad.options())
+                            .scatter_add_(0, to.flatten().unsqueeze(1).expand_symint({-1, width}),
+                                          addends.flatten(0, 1));
+    return {sums.narrow_symint(0, 0, all).unflatten_symint(0, {lanes, rows})};
+  }
+  const Tensor to = at::where(counts, places, -1);  // The padding index of the folded table.
   return {at::embedding_dense_backward_symint(addends, to, lanes * rows, -1, false)
               .unflatten_symint(0, {lanes, rows})};
 }

@@ -11,9 +11,12 @@ constexpr int64_t kSum = 0, kMean = 1, kMax = 2;
 // offsets [B or 1, bags]. Those of one sample must not reach into the next one's indices.
 void check_offsets(const Tensor& offsets, const SymInt& count) {
   const Tensor first = offsets.slice(1, 0, 1);
-  const Tensor ends = at::cat({offsets.slice(1, 1), at::full_like(first, count)}, 1);
-  require_all((first == 0).logical_and(offsets <= ends),
-              "offsets must start at 0, never fall, and not exceed the number of indices");
+  Tensor valid = first == 0;
+  if (offsets.sym_size(1) > 1) {
+    const Tensor ends = at::constant_pad_nd(offsets.slice(1, 1), {0, 1}, count);
+    valid = valid.logical_and(offsets <= ends);
+  }
+  require_all(valid, "offsets must start at 0, never fall, and not exceed the number of indices");
 }
 
 // The CPU's vectorised sum stops at the last offset. All other kernels put what follows it into the

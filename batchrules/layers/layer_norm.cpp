@@ -2,6 +2,7 @@
 // under torch.func.grad, PyTorch differentiates RMS norm through dozens of operators.
 #include <cfloat>
 
+#include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/norm.h"
 #include "batchrules/layers/norm_formula.h"
@@ -28,17 +29,40 @@ Tensors primitive(const Tensor& x, const Tensor& weight, const Tensor& bias, int
   return {cast(y, x.scalar_type()), statistics.mean, statistics.rstd};
 }
 
+// RMS norm's operators take the shape of a row in plain integers.
+Dims fixed_row(const Tensor& x, int64_t dims) {
+  Dims row;
+  for (const auto& size : x.sym_sizes().slice(x.dim() - dims)) {
+    row.push_back(size.guard_int(__FILE__, __LINE__));
+  }
+  return row;
+}
+
+// PyTorch's kernels take x and the parameters in one dtype.
+ScalarType common_dtype(const Tensor& x, const Tensor& weight) {
+  const bool mixed = weight.defined() && weight.scalar_type() != x.scalar_type();
+  return mixed ? statistics_dtype(x) : kernel_dtype(x);
+}
+
 // Lanes are more rows. Only parameters that differ by lane need a second pass.
 Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t dims,
                  bool centred, double eps) {
-  if (!centred) return primitive(x, weight, bias, dims, centred, eps);
-  const ScalarType dtype = kernel_dtype(x), wide = statistics_dtype(x);
+  if (!centred && x.sym_numel() == 0) return primitive(x, weight, bias, dims, centred, eps);
+  const ScalarType dtype = common_dtype(x, weight), wide = statistics_dtype(x);
   const bool shared = count_lanes({weight, bias}) == 1;
   const auto in_kernel = [&](const Tensor& parameter) {
-    return shared ? cast(one_lane(parameter), dtype) : Tensor();
+    return shared && parameter.defined() ? std::optional(cast(one_lane(parameter), dtype))
+                                         : std::nullopt;
   };
-  auto [y, mean, rstd] = at::native_layer_norm_symint(
-      cast(x, dtype), x.sym_sizes().slice(x.dim() - dims), in_kernel(weight), in_kernel(bias), eps);
+  Tensor y, mean, rstd;
+  if (centred) {
+    std::tie(y, mean, rstd) =
+        at::native_layer_norm_symint(cast(x, dtype), x.sym_sizes().slice(x.dim() - dims),
+                                     in_kernel(weight), in_kernel(bias), eps);
+  } else {
+    std::tie(y, rstd) =
+        at::_fused_rms_norm(cast(x, dtype), fixed_row(x, dims), in_kernel(weight), eps);
+  }
   if (!shared) y = scale_and_shift(y, over_rows(weight, x.dim()), over_rows(bias, x.dim()));
   return {cast(y, x.scalar_type()), cast(mean, wide), cast(rstd, wide)};
 }
@@ -75,20 +99,27 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
                            const Tensor& rstd, const Tensor& weight, int64_t dims,
                            Affine<bool> wanted) {
   const Statistics statistics = widened(x, mean, rstd);
-  const bool native = mean.defined() && wanted.x;
+  const bool native =
+      wanted.x &&
+      (mean.defined() || (x.sym_numel() != 0 && has_kernel("aten::_fused_rms_norm_backward", x)));
   wanted.x &= !native;
   Affine<> grads = by_formula(grad, x, statistics, weight, dims, wanted);
   if (!native) return grads;
 
-  const ScalarType dtype = kernel_dtype(x);
+  const ScalarType dtype = common_dtype(x, weight);
   const SymInt lanes = count_lanes({grad, x, mean, rstd, weight});
   const auto dense = [&](const Tensor& each) { return expand_lanes(each, lanes).contiguous(); };
   const bool shared = count_lanes(weight) == 1;
   const Tensor scaled = shared ? grad : grad * over_rows(weight, x.dim());
-  const Tensor grad_x = std::get<0>(at::native_layer_norm_backward_symint(
-      dense(cast(scaled, dtype)), dense(cast(x, dtype)), x.sym_sizes().slice(x.dim() - dims),
-      dense(statistics.mean), dense(statistics.rstd),
-      shared ? cast(one_lane(weight), dtype) : Tensor(), {}, {true, false, false}));
+  const Tensor seed = dense(cast(scaled, dtype)), input = dense(cast(x, dtype)),
+               scale = shared ? cast(one_lane(weight), dtype) : Tensor();
+  const Tensor grad_x =
+      mean.defined()
+          ? std::get<0>(at::native_layer_norm_backward_symint(
+                seed, input, x.sym_sizes().slice(x.dim() - dims), dense(statistics.mean),
+                dense(statistics.rstd), scale, {}, {true, false, false}))
+          : std::get<0>(at::_fused_rms_norm_backward(seed, input, fixed_row(x, dims),
+                                                     dense(statistics.rstd), scale, {true, false}));
   grads.x = cast(grad_x, x.scalar_type());
   return grads;
 }

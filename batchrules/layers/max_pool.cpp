@@ -1,5 +1,6 @@
 // Max pooling in two and three dimensions, whose CPU kernel in PyTorch is a scalar loop with a
 // branch a value.
+#include "batchrules/core/devices.h"
 #include "batchrules/core/fused.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/pool.h"
@@ -31,25 +32,32 @@ Tensor unfolded(const Tensor& result, const Tensor& x) {
   return result.dim() == x.dim() ? result : result.unflatten_symint(0, x.sym_sizes().slice(0, 2));
 }
 
+SymInt most_lanes(const Tensor& x) { return int32_samples(x, product(x.sym_sizes().slice(1))); }
+
 Tensors portable(const Tensor& x, const Dims& options, bool ceil_mode) {
   const auto pool = is_3d(options) ? at::max_pool3d_with_indices : at::max_pool2d_with_indices;
-  const auto [y, indices] =
-      pool(folded(x, options), option(options, kWindow), option(options, kStride),
-           option(options, kPadding), option(options, kDilation), ceil_mode);
-  return {unfolded(y, x), unfolded(indices, x)};
+  return in_lanes_of(most_lanes(x), {x}, [&](const Tensors& piece) {
+    const auto [y, indices] =
+        pool(folded(piece[0], options), option(options, kWindow), option(options, kStride),
+             option(options, kPadding), option(options, kDilation), ceil_mode);
+    return Tensors{unfolded(y, piece[0]), unfolded(indices, piece[0])};
+  });
 }
 
 // The operator is only ever called by the rule below, so here it has lanes.
 Tensors derivative(const Saved<Input, Pooled>& saved) {
   const Dims options = saved.option<Dims>("options");
-  const Tensor& x = saved.inputs.x;
   const auto backward =
       is_3d(options) ? at::max_pool3d_with_indices_backward : at::max_pool2d_with_indices_backward;
-  const Tensor grad =
-      backward(folded(saved.grads.y, options), folded(x, options), option(options, kWindow),
-               option(options, kStride), option(options, kPadding), option(options, kDilation),
-               saved.option<bool>("ceil_mode"), folded(saved.outputs.indices, options));
-  return {unfolded(grad, x)};
+  const Tensors all{saved.grads.y, saved.inputs.x, saved.outputs.indices};
+  return in_lanes_of(most_lanes(saved.inputs.x), all, [&](const Tensors& piece) {
+    const Tensor &grad = piece[0], &x = piece[1], &indices = piece[2];
+    const Tensor found =
+        backward(folded(grad, options), folded(x, options), option(options, kWindow),
+                 option(options, kStride), option(options, kPadding), option(options, kDilation),
+                 saved.option<bool>("ceil_mode"), folded(indices, options));
+    return Tensors{unfolded(found, x)};
+  });
 }
 
 const Fused fused({.name = "max_pool",

@@ -42,7 +42,7 @@ ScalarType kernel_dtype(const Tensor& x) {
   return x.is_cpu() ? statistics_dtype(x) : x.scalar_type();
 }
 
-void expect_norm_dtypes(const Tensor& x, at::TensorList parameters) {
+void expect_norm_dtypes(const Tensor& x, at::TensorList parameters, bool batch_norm) {
   const ScalarType dtype = x.scalar_type();
   RULE_EXPECT(
       dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
@@ -52,8 +52,8 @@ void expect_norm_dtypes(const Tensor& x, at::TensorList parameters) {
       return !each.defined() || (each.scalar_type() == wanted && each.device() == x.device());
     });
   };
-  // Which other mixtures are allowed depends on the device.
-  if (!all_are(dtype) && !(x.is_cpu() && all_are(statistics_dtype(x)))) Call::current().probe();
+  const bool mixes = batch_norm || x.is_cpu();
+  if (!all_are(dtype) && !(mixes && all_are(statistics_dtype(x)))) Call::current().probe();
 }
 
 Tensors in_native_dtypes(const Tensor& x, Tensors results) {

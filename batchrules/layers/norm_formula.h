@@ -40,8 +40,9 @@ ScalarType statistics_dtype(const Tensor& x);
 // The dtype in which x goes to PyTorch's kernels. On the CPU they would round the statistics.
 ScalarType kernel_dtype(const Tensor& x);
 
-// Raises the loop's error unless the parameters' dtypes suit x.
-void expect_norm_dtypes(const Tensor& x, at::TensorList parameters);
+// Raises the loop's error unless the parameters' dtypes suit x. Batch norm's kernels take float32
+// parameters beside a low precision on every device, and the others on the CPU alone.
+void expect_norm_dtypes(const Tensor& x, at::TensorList parameters, bool batch_norm = false);
 
 // Gives the results of PyTorch's native operators the loop's dtypes. In low precision those depend
 // on the device and the operator, so they are read off one sample.

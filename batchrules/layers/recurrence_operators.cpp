@@ -1,6 +1,9 @@
 // LSTM, GRU and RNN layers and cells, caught above autograd. Below it they are already single steps
 // that add in place to a state which the samples share.
 #include <ATen/OpMathType.h>
+#include <ATen/autocast_mode.h>
+
+#include <map>
 
 #include "batchrules/core/autocast.h"
 #include "batchrules/core/rules.h"
@@ -43,17 +46,50 @@ void check(const Recurrence& r) {
   expect(r.w_hr, {state, hidden}, "a projection");
 }
 
-// Call::probe for a packed batch, whose argument `lengths` cannot be zeros.
-Stack probe_packed(Call& call, size_t lengths) {
-  Dims sizes;
-  for (const auto& entry : call[lengths].toTensor().unbind())
-    sizes.push_back(entry.item().toLong());
-  return call.probe(
-      [&](Stack& sample) { sample[lengths] = at::tensor(at::IntArrayRef(sizes), at::kLong); });
+// The first and the last of a packed batch's sizes, which stand for all. Padded input has none.
+Dims outer_batch_sizes(Call& call) {
+  const auto index = call.schema().argumentIndexWithName("batch_sizes");
+  if (!index) return {};
+  const Tensor sizes = call[*index].toTensor();
+  return {sizes[0].item().toLong(), sizes[-1].item().toLong()};
 }
 
-// Runs `compute` with all tensors in one dtype. Under autocast the loop's dtypes depend on the
-// cell and the device, so the results' are read off one sample, once the shapes have been checked.
+// Call::probe on a time step or two. The sizes of a packed batch cannot be zeros.
+Stack probe_briefly(Call& call, const Dims& batch_sizes) {
+  const auto batch_first = call.schema().argumentIndexWithName("batch_first");
+  return call.probe([&](Stack& sample) {
+    const Tensor x = sample[0].toTensor();
+    if (batch_first) sample[0] = x.slice(sample[*batch_first].toBool(), 0, 1);
+    if (batch_sizes.empty()) return;
+    sample[0] = x.new_zeros_symint({batch_sizes[0] + batch_sizes[1], x.sym_size(-1)});
+    sample[1] = at::tensor(batch_sizes, at::kLong);
+  });
+}
+
+// The dtypes of the loop's results where the arguments' differ, or under autocast. They depend on
+// the backend that PyTorch picks, so they are read off one sample, once for each kind of call.
+std::vector<ScalarType> result_dtypes(Call& call) {
+  const Tensor x = call[0].toTensor();
+  const auto& context = at::globalContext();
+  std::string kind = c10::str(call.name(), x.device(), context.userEnabledCuDNN(),
+                              context.userEnabledMkldnn(), at::GradMode::is_enabled());
+  if (autocast_on(x)) kind += c10::toString(at::autocast::get_autocast_dtype(x.device().type()));
+  const Dims sizes = outer_batch_sizes(call);
+  if (!sizes.empty() && sizes[0] != sizes[1]) kind += "ragged";
+  any_tensor(call.values(), [&](const Tensor& each) {
+    kind += c10::str(each.scalar_type(), each.dim(), each.sym_numel() == 0);
+    return false;
+  });
+  thread_local std::map<std::string, std::vector<ScalarType>> known;
+  if (const auto found = known.find(kind); found != known.end()) return found->second;
+  std::vector<ScalarType> dtypes;
+  for (const auto& result : probe_briefly(call, sizes))
+    dtypes.push_back(result.toTensor().scalar_type());
+  return known[kind] = dtypes;
+}
+
+// Runs `compute` with all tensors in one dtype: on a GPU that of the loop's result, and on the CPU
+// at least float32. There the probe has to wait until the shapes have been checked.
 void in_one_dtype(Call& call, c10::function_ref<Tensors(std::span<const IValue>)> compute) {
   const Tensor x = call[0].toTensor();
   if (!x.is_floating_point()) return call.stock();
@@ -61,9 +97,12 @@ void in_one_dtype(Call& call, c10::function_ref<Tensors(std::span<const IValue>)
     return each.is_floating_point() && each.scalar_type() != x.scalar_type();
   };
   const bool mixed = autocast_on(x) || any_tensor(call.values(), differs);
-  const ScalarType dtype =
-      mixed || x.is_cpu() ? at::toOpMathType(x.scalar_type()) : x.scalar_type();
   const size_t lengths = call.schema().argumentIndexWithName("batch_sizes").value_or(-1);
+  RULE_CHECK(!mixed || lengths == size_t(-1) || autocast_on(x),
+             "the input and the parameters have different dtypes");
+  const ScalarType dtype = x.is_cpu() ? at::toOpMathType(x.scalar_type())
+                           : mixed    ? result_dtypes(call).front()
+                                      : x.scalar_type();
 
   Stack arguments(call.values().begin(), call.values().end());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -75,13 +114,11 @@ void in_one_dtype(Call& call, c10::function_ref<Tensors(std::span<const IValue>)
     });
   }
   const Tensors results = compute(arguments);
-  Stack like(call.schema().returns().size(), x);
-  RULE_CHECK(!mixed || lengths == size_t(-1) || autocast_on(x),
-             "the input and the parameters have different dtypes");
-  if (mixed) like = lengths == size_t(-1) ? call.probe() : probe_packed(call, lengths);
-  for (size_t i = 0; i < like.size(); ++i)
-    like[i] = cast(results[i], like[i].toTensor().scalar_type());
-  call.finish(std::move(like));
+  const auto dtypes =
+      mixed ? result_dtypes(call) : std::vector(call.schema().returns().size(), x.scalar_type());
+  Stack returned;
+  for (size_t i = 0; i < dtypes.size(); ++i) returned.emplace_back(cast(results[i], dtypes[i]));
+  call.finish(std::move(returned));
 }
 
 // Consecutive steps of a packed batch that have the same number of sequences.
