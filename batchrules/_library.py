@@ -2,7 +2,9 @@
 
 import ctypes
 import enum
+import re
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +24,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_stop_listening": (None, [ctypes.c_void_p]),
     "batchrules_rules": (ctypes.c_char_p, []),
     "batchrules_calls": (ctypes.c_int64, [ctypes.c_char_p]),
+    "batchrules_deferrals": (ctypes.c_int64, [ctypes.c_char_p]),
+    "batchrules_kernel_calls": (ctypes.c_char_p, []),
     "batchrules_vector_path": (ctypes.c_char_p, []),
 }
 
@@ -123,6 +127,20 @@ def absent_operators() -> list[str]:
 def calls(name: str) -> int:
     """How many calls the rule of this operator has taken on this thread."""
     return int(load().batchrules_calls(name.encode()))
+
+
+def deferrals(name: str) -> int:
+    """How many of those calls the rule has handed to PyTorch."""
+    return int(load().batchrules_deferrals(name.encode()))
+
+
+def kernel_calls() -> dict[str, int]:
+    """How often each fused CPU kernel has run, in the whole process."""
+    counts: Counter[str] = Counter()
+    for line in load().batchrules_kernel_calls().decode().splitlines():
+        name, count = re.sub(r"\w+::|<(float|double)>| ", "", line).split("\t")
+        counts[name] += int(count)
+    return dict(counts)
 
 
 def vector_path() -> str:

@@ -7,6 +7,8 @@ from batchrules import _build
 try:
     from torch._C import _functorch
     from torch._functorch.predispatch import lazy_load_decompositions
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 except ImportError as error:
     raise _build.unsuited(str(torch.__version__), str(error)) from None
 

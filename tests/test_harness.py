@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import batchrules
+from batchrules import _library
 from batchrules.opinfo import _catalog, _run, check
 from batchrules.opinfo.__main__ import main
 from batchrules.opinfo._case import DTYPES, LAYOUTS, PATHS, POSITIONS
@@ -150,7 +151,7 @@ def test_check_rejects_bad_arguments():
 def failures(function, sample, rule=None):
     with _run.quietly():
         subjects = [Subject(function, sample, rule)]
-        return _run.run(_run.Report("f"), subjects, Depth.SLICE, 0, "cpu").failures
+        return _run.run(_run.Report("f"), subjects, Depth.SLICE, 0, _run.WHOLE).failures
 
 
 def test_expected_failure_is_strict():
@@ -169,6 +170,34 @@ def test_rule_that_does_not_run_is_caught():
     assert "did not run" in failures(torch.sin, S(T(4)), rule="aten::_softmax")[0]
 
 
+def test_rule_that_only_defers_is_caught():
+    squeeze = lambda *shape: failures(
+        torch.ops.aten.squeeze.dim, S(T(*shape), 0), "aten::squeeze.dim"
+    )
+    assert "handed every sample to PyTorch's" in squeeze(1, 4)[0]
+    assert not squeeze()
+
+
+def test_kernel_that_does_not_run_is_caught():
+    if _library.vector_path() == "baseline":
+        pytest.skip("without vector instructions, the check is not made")
+    sample = S(T(5, 17), T(18, 17))
+    assert not failures(F.linear, sample.reaches("Product"))
+    assert "the kernel MaxPool did not run" in failures(F.linear, sample.reaches("MaxPool"))[0]
+
+
+def test_every_kernel_has_a_sample():
+    samples = (entry for entries in _catalog._table().values() for entry in entries)
+    named = {name for sample in samples for name in getattr(sample, "kernels", ())}
+    assert named == set(_library.kernel_calls())
+
+
+def test_expanding_an_empty_batch_keeps_the_strides_of_its_tangent():
+    x = torch.randn(2, 10)[:1, 1:9:2]
+    tangents = lambda t: torch.func.jvp(lambda x: x.expand(2, 5, -1), (x,), (t,))[1]
+    assert torch.vmap(tangents)(torch.randn(0, 1, 4)).shape == (0, 2, 5, 4)
+
+
 def test_rule_without_samples_fails(monkeypatch):
     monkeypatch.setattr(_catalog, "_table", dict)
     assert set(batchrules.rules()) == set(_catalog.operators())
@@ -176,7 +205,7 @@ def test_rule_without_samples_fails(monkeypatch):
 
 
 def test_slice_covers_every_check_and_axis():
-    sample = S(T(2, 4, 5), T(5))
+    sample = S(T(2, 4, 5), T(5)).reaches("Product")
     subjects = [
         Subject(torch.mul, sample, "aten::mul.Tensor"),
         Subject(lambda x, w: F.dropout(x * w), sample),

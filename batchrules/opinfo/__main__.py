@@ -2,18 +2,16 @@
 
 import argparse
 import fnmatch
-import functools
-import multiprocessing
+import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 
 import torch
-from tqdm import tqdm
 
-from . import _catalog
+from . import _catalog, _processes
+from ._case import DTYPES
 from ._plan import Depth
-from ._run import Report, run_operator
+from ._run import Report, Scope, run_operator
 from ._table import table
 
 
@@ -31,6 +29,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=int, default=1, metavar="N", help="run in N processes")
     add("--seed", type=int, default=0, help="choose other combinations of the axes")
     add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--dtype", action="append", choices=DTYPES, help="only these dtypes")
+    add("--isolate", action="store_true", help="treat bad values as on a GPU, where it is implied")
+    add("--no-op-db", action="store_true", help="leave out the samples that need expecttest")
+    add("--minutes", type=float, default=math.inf, help="fail the operators not started by then")
     add("--failures", type=int, default=3, metavar="N", help="show N failures of each operator")
     parser.set_defaults(depth=Depth.SLICE)
     return parser
@@ -51,13 +53,13 @@ def _select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> lis
     return list(dict.fromkeys(names)) or known
 
 
-def _reports(run: Callable[[str], Report], names: list[str], jobs: int) -> Iterator[Report]:
-    if jobs == 1:
-        yield from map(run, names)
-        return
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,)) as pool:
-        yield from pool.map(run, names)
+def _reports(names: list[str], options: argparse.Namespace) -> Iterator[Report]:
+    guarded = options.isolate or options.device != "cpu"
+    scope = Scope(options.device, options.dtype or DTYPES, not options.no_op_db, guarded)
+    arguments = options.depth, options.seed, scope
+    if options.jobs == 1 and not guarded and options.minutes == math.inf:
+        return (run_operator(name, *arguments) for name in names)
+    return _processes.reports(names, *arguments, options.jobs, 60 * options.minutes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,16 +70,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("no CUDA device is available")
     names = _select(parser, options)
-    run = functools.partial(
-        run_operator, depth=options.depth, seed=options.seed, device=options.device
-    )
     reports = []
-    with tqdm(total=len(names), unit="operator", leave=False, disable=None) as progress:
-        for report in _reports(run, names, options.jobs):
-            reports.append(report)
-            if report.failures:
-                progress.write(report.summary(options.failures) + "\n")
-            progress.update()
+    for report in _reports(names, options):
+        reports.append(report)
+        if report.failures:
+            print(report.summary(options.failures) + "\n", flush=True)
+        if sys.stderr.isatty():
+            print(f"{len(reports)} of {len(names)} operators", end="\r", file=sys.stderr)
     print(table(reports))
     return int(any(report.failures for report in reports))
 

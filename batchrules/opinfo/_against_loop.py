@@ -8,8 +8,8 @@ from torch import Tensor
 from ._batch import Batch
 from ._case import Case
 from ._compare import agree, unchanged
-from ._execute import Skip, conditions, is_rejection, loop_or_skip, must_raise
-from ._loop import LoopRaised, loop
+from ._execute import SetAside, Skip, conditions, is_rejection, loop_or_skip, must_raise
+from ._loop import BadValues, LoopRaised, loop
 from ._subject import Flat, Results, Subject, identical
 from ._transforms import FORWARD, VJP, Transform, gradients, matching, restrict
 
@@ -27,6 +27,8 @@ def _compare(
         # An empty loop rejects nothing, and a derivative that PyTorch lacks may exist here.
         if transform is not FORWARD or raised.unimplemented or 0 in batch.case.sizes:
             raise Skip from raised
+        if isinstance(raised, BadValues):
+            raise SetAside from raised
         with conditions(batch.case):
             return must_raise(run, f"the loop raises: {raised.__cause__}")
     with conditions(batch.case):

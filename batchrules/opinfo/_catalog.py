@@ -3,8 +3,8 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 
 import torch
@@ -12,6 +12,7 @@ import torch
 import batchrules
 
 from . import samples
+from ._cuda_demands import enforce
 from ._op_db import OpDb
 from ._sample import Function, Sample
 
@@ -58,19 +59,37 @@ def family(name: str) -> list[str]:
 
 
 @contextmanager
-def cpu_kernels(name: str) -> Iterator[None]:
-    """Registers, for the length of a block, the `CPU_KERNELS` of the operator's family."""
+def standing_in(kernels: Mapping[str, Function]) -> Iterator[None]:
+    """Registers CPU kernels for the length of a block. They refuse what CUDA's could not take."""
+
+    def strict(operator: Function | None, kernel: Function) -> Function:
+        def call(*args: object, **kwargs: object) -> object:
+            enforce(operator, args, kwargs)
+            return kernel(*args, **kwargs)
+
+        return call
+
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for title, module in _families().items():
-            if hasattr(module, "CPU_KERNELS") and name in family(title):
-                for operator, kernel in module.CPU_KERNELS.items():
-                    library.impl(operator, kernel, "CPU")
+        for name, kernel in kernels.items():
+            library.impl(name, strict(resolve(qualified(name)), kernel), "CPU")
         yield
 
 
-def samples_of(name: str) -> list[Sample]:
+def cpu_kernels(name: str) -> AbstractContextManager[None]:
+    """A block in which the `CPU_KERNELS` of the operator's family stand in."""
+    kernels: dict[str, Function] = {}
+    for title, module in _families().items():
+        if hasattr(module, "CPU_KERNELS") and name in family(title):
+            kernels |= module.CPU_KERNELS
+    return standing_in(kernels)
+
+
+def samples_of(name: str, op_db: bool = True) -> list[Sample]:
     found: list[Sample] = []
     with batchrules.disabled():
         for entry in _table().get(name, ()):
-            found += entry.samples(name) if isinstance(entry, OpDb) else [entry]
+            if not isinstance(entry, OpDb):
+                found.append(entry)
+            elif op_db:
+                found += entry.samples(name)
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._plan import Depth
-from ._run import Report, quietly, run
+from ._run import Report, Scope, quietly, run
 from ._sample import Sample
 from ._subject import Subject
 from ._tensors import Like, Spec
@@ -41,6 +41,6 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         subject = Subject(fn, sample, device=device)
         if subject.error is not None:
             raise ValueError(f"{name} raises without vmap: {subject.error}") from subject.error
-        report = run(Report(name), [subject], Depth.EXHAUSTIVE, 0, device)
+        report = run(Report(name), [subject], Depth.EXHAUSTIVE, 0, Scope(device))
     if report.failures:
         raise AssertionError(report.summary())

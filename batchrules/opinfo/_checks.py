@@ -6,6 +6,7 @@ from functools import partial
 
 from torch.autograd import gradcheck, gradgradcheck
 
+from .. import _library
 from ._against_loop import (
     by_autograd,
     by_vjp,
@@ -18,7 +19,7 @@ from ._against_loop import (
 from ._case import Case, Selection, select
 from ._numerical import finite_differences
 from ._random import gradient_follows_draws, randomness
-from ._rule_ran import rule_ran
+from ._rule_ran import kernels_ran, rule_ran
 from ._subject import Subject
 from ._transforms import FORWARD, GRAD, GRAD_GRAD, JVP, VJP
 from ._without_data import shapes_agree
@@ -28,7 +29,7 @@ from ._without_data import shapes_agree
 class Check:
     run: Callable[[Subject, Case], None]
     applies: Callable[[Subject], bool]
-    # What is batched: "some" of the tensors, "any" (or none), "all", "none", or "nested".
+    # What is batched: "some" of the tensors, "any" (or none), "all", "first", "none", or "nested".
     batched: str = "some"
     selection: Selection = field(default_factory=dict)
     costly: bool = False  # gets a few cases, and not one for each subset of the tensors
@@ -54,6 +55,11 @@ def _random_differentiable(subject: Subject) -> bool:
     return bool(subject.differentiable) and subject.random
 
 
+def _names_kernels(subject: Subject) -> bool:
+    """Without vector instructions, most kernels leave the work to PyTorch's."""
+    return bool(subject.sample.kernels) and _library.vector_path() != "baseline"
+
+
 def _only(**axes: object) -> Selection:
     return select(axes)
 
@@ -64,12 +70,14 @@ _DUAL = _only(layout=["contiguous", "strided", "channels_last"])  # duals cannot
 _POISONED = _only(sizes=(3,), layout=["contiguous", "strided", "channels_last"])
 _NUMERICAL = _only(sizes=(2,), dtype="float64", layout="contiguous", grad_mode=True)
 _PLAIN = _only(sizes=(3,), position="first", layout="contiguous", grad_mode=True, path="fused")
+_KERNEL = _only(dtype="float32", device="cpu")
 _NO_DATA = _only(device="cpu", path="fused")
 _MODES = _only(randomness=["different", "same", "error"])
 
 CHECKS = {
     "vmap": Check(forward, _deterministic),
     "ran": Check(rule_ran, lambda s: bool(s.rule) and _accepted(s), "all", _PLAIN | _WIDE, True),
+    "kernels": Check(kernels_ran, _names_kernels, "first", _PLAIN | _KERNEL, True),
     "vmap(vjp)": Check(partial(mapped, VJP), _differentiable),
     "vmap(grad)": Check(partial(mapped, GRAD), _differentiable),
     "vjp(vmap)": Check(partial(through_vmap, by_vjp), _differentiable, "some", _VECTORS),

@@ -19,6 +19,20 @@ class Skip(Exception):
     """The loop gives nothing to compare with."""
 
 
+class Deferred(Skip):
+    """Our rule handed the call to PyTorch's, so the sample says nothing of its own path."""
+
+
+class SetAside(Skip):
+    """vmap must raise, and that may be a device-side assertion."""
+
+
+def synchronise() -> None:
+    """Raises what the kernels launched so far have to report."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def loop_or_skip(batch: Batch, transform: Transform) -> Results:
     try:
         return loop(batch, transform)
@@ -41,6 +55,7 @@ def is_rejection(error: Exception) -> bool:
 def must_raise(run: Callable[[], object], why: str) -> None:
     try:
         run()
+        synchronise()
     except Exception as error:
         if is_rejection(error) or "INTERNAL ASSERT" in why:
             return

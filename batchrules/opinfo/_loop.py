@@ -1,11 +1,14 @@
 """The oracle: a Python loop over the entries, with the rules switched off."""
 
+from contextlib import nullcontext
+
 import torch
+from torch import Tensor
 
 import batchrules
 
 from ._batch import Batch, Point
-from ._subject import Results
+from ._subject import Results, Subject
 from ._transforms import Transform
 
 
@@ -14,13 +17,23 @@ class LoopRaised(Exception):
 
     @property
     def unimplemented(self) -> bool:
-        """PyTorch lacks a kernel for a dtype, which does not make the arguments wrong."""
-        return "not implemented for" in str(self.__cause__)
+        """PyTorch lacks a kernel for a dtype or a device. The arguments may well be right."""
+        return _lacks_kernel(self.__cause__)
+
+
+class BadValues(LoopRaised):
+    """The CPU rejects the values. A GPU may assert instead, which ends its use by the process."""
+
+
+def _lacks_kernel(error: BaseException | None) -> bool:
+    return any(words in str(error) for words in ("not implemented for", "Could not run"))
 
 
 def loop(batch: Batch, transform: Transform, precise: bool = False) -> Results:
     """The results with their batch dims first. `precise` computes them in float64."""
-    with batchrules.disabled(), torch.set_grad_enabled(batch.case.grad_mode):
+    # cuDNN's recurrent layers run under no transform, and have no backward pass in eval mode.
+    native = nullcontext() if batch.case.device == "cpu" else torch.backends.cudnn.flags(False)
+    with batchrules.disabled(), torch.set_grad_enabled(batch.case.grad_mode), native:
         rows = [_one(batch, transform, point, precise) for point in batch.points()]
     sizes = batch.case.sizes
     results = {}
@@ -34,6 +47,23 @@ def loop(batch: Batch, transform: Transform, precise: bool = False) -> Results:
     return results
 
 
+def _cpu_error(subject: Subject, tensors: list[Tensor]) -> Exception | None:
+    try:
+        subject.pure(in_loop=True)(*tensors)
+    except Exception as error:
+        return None if _lacks_kernel(error) else error
+    return None
+
+
+def _rehearse(subject: Subject, tensors: list[Tensor]) -> None:
+    """Raises `BadValues` if the CPU rejects these tensors, but not harmless ones like them."""
+    given = [tensor.cpu() for tensor in tensors[: len(subject.specs)]]
+    if error := _cpu_error(subject, given):
+        harmless = [torch.full_like(t, 0.5 if t.is_floating_point() else 0) for t in given]
+        if str(_cpu_error(subject, harmless)) != str(error):
+            raise BadValues from error
+
+
 def _one(batch: Batch, transform: Transform, point: Point, precise: bool) -> Results:
     """Layouts, batch dims and batch sizes share their entries, so each is computed once."""
     subject, case = batch.subject, batch.case
@@ -41,6 +71,8 @@ def _one(batch: Batch, transform: Transform, point: Point, precise: bool) -> Res
     key = (transform, setting, precise, batch.entries(point))
     if key not in subject.loop_results:
         tensors = batch.sample(point)
+        if subject.guarded:
+            _rehearse(subject, tensors)
         if precise:
             tensors = [t.double() if t.is_floating_point() else t for t in tensors]
         function = transform.build(subject.pure(in_loop=True), subject, case)

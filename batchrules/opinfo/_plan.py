@@ -16,6 +16,7 @@ Subset = tuple[int, ...]
 Axes = dict[str, Sequence[Any]]
 
 _ALL_SUBSETS_UP_TO = 6  # tensors
+_COUNTING = ("ran", "kernels")
 
 
 class Depth(enum.Enum):
@@ -40,6 +41,8 @@ def _batched(subject: Subject, check: str, depth: Depth) -> list[tuple[Subset, .
     kind, subsets = CHECKS[check].batched, _subsets(tensors, depth)
     if kind == "none":
         return [((),)]
+    if kind == "first":
+        return [(tensors[:1],)]
     if kind == "all":
         return [(tensors,)] if tensors else []
     if kind == "any":
@@ -53,7 +56,7 @@ def _batched(subject: Subject, check: str, depth: Depth) -> list[tuple[Subset, .
     return list(zip(subsets, random.Random(0).sample(subsets, len(subsets)), strict=True))
 
 
-def _axes(subject: Subject, check: str, depth: Depth, device: str) -> Axes:
+def _axes(subject: Subject, check: str, depth: Depth, device: str, dtypes: Sequence[str]) -> Axes:
     """The values of each axis. One that is listed twice gets more turns."""
     dims = [size for spec in subject.specs for size in spec.shape if 1 < size <= 8 and size != 3]
     equal = list(dict.fromkeys(dims[:1] + dims[-1:])) or [2]
@@ -75,7 +78,7 @@ def _axes(subject: Subject, check: str, depth: Depth, device: str) -> Axes:
         axes["sizes"] = [(2, 3), (2, 2), (3, 2), (1, 2), (2, 0)]
     if check in ("vmap", "nested", "nan", "meta", "fake cuda", "random"):
         axes |= {"wrt": [()], "vectors_batched": [True]}
-    if check == "ran":
+    if check in _COUNTING:
         axes |= {"wrt": [wrt], "vectors_batched": [True]}
     axes |= CHECKS[check].selection
     for axis, values in subject.sample.selection.items():
@@ -85,6 +88,8 @@ def _axes(subject: Subject, check: str, depth: Depth, device: str) -> Axes:
             axes[axis] = [value for value in axes[axis] if value in values]
     if device != "cpu":
         axes["device"] = [value for value in axes["device"] if value == device]
+    if any(spec.dtype is None for spec in subject.specs):
+        axes["dtype"] = [value for value in axes["dtype"] if value in dtypes]
     return axes
 
 
@@ -106,7 +111,7 @@ def _case(subject: Subject, check: str, point: dict[str, Any]) -> Case:
 def _count(check: str, axes: Axes, depth: Depth, samples: int) -> int:
     """The number of cases of one check for one of `samples` samples."""
     if CHECKS[check].costly:
-        return 1 if depth is Depth.SLICE or check == "ran" else 2
+        return 1 if depth is Depth.SLICE or check in _COUNTING else 2
     if depth is Depth.SLICE:
         return math.ceil({"vmap": 15, "random": 9}.get(check, 5) / samples)
     subsets = len(axes["batched"])
@@ -114,7 +119,11 @@ def _count(check: str, axes: Axes, depth: Depth, samples: int) -> int:
 
 
 def plan(
-    subjects: Sequence[Subject], depth: Depth, seed: str, device: str = "cpu"
+    subjects: Sequence[Subject],
+    depth: Depth,
+    seed: str,
+    device: str = "cpu",
+    dtypes: Sequence[str] = DTYPES,
 ) -> list[list[Case]]:
     """The cases of each sample of one operator."""
     cases: list[list[Case]] = [[] for _ in subjects]
@@ -125,7 +134,7 @@ def plan(
             if details.applies(subject) and check in subject.sample.selection.get("check", CHECKS)
         ]
         chosen = able
-        if depth is Depth.SLICE and check not in ("vmap", "random"):
+        if depth is Depth.SLICE and check not in ("vmap", "random", *_COUNTING):
             limit = 2 if details.costly else 8
             chosen = random.Random(seed + check).sample(able, min(limit, len(able)))
         turns: dict[tuple[object, ...], Iterator[Any]] = {}  # they go on from sample to sample
@@ -134,7 +143,7 @@ def plan(
             # An expected failure is strict, so its failing case must be among those that run.
             pinned = subject.sample.expected_failure and depth is Depth.SLICE
             own_depth = Depth.EXHAUSTIVE if pinned else depth
-            axes = _axes(subject, check, own_depth, device)
+            axes = _axes(subject, check, own_depth, device, dtypes)
             if not all(axes.values()) or not (pinned or i in chosen):
                 continue
             if depth is Depth.PRODUCT:

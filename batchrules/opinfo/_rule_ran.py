@@ -1,4 +1,4 @@
-"""Checks that a sample reaches our rule, and not only PyTorch's."""
+"""Checks that a sample reaches our rule, and the fused kernels that it names."""
 
 import torch
 
@@ -6,21 +6,40 @@ from .. import _library
 from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
-from ._execute import conditions, loop_or_skip
+from ._execute import Deferred, conditions, loop_or_skip
 from ._subject import Subject
-from ._transforms import FORWARD, GRAD
+from ._transforms import FORWARD, GRAD, Transform
+
+
+def _run(subject: Subject, case: Case, transform: Transform) -> None:
+    batch = Batch(subject, case, transform.vectors(subject, case))
+    loop_or_skip(batch, transform)
+    function = transform.build(subject.pure(in_loop=False), subject, case)
+    torch.manual_seed(0)
+    with conditions(case):
+        batch.vmap(function)(*batch.tensors())
 
 
 def rule_ran(subject: Subject, case: Case) -> None:
-    assert subject.rule is not None
-    before = _library.calls(subject.rule)
+    rule = subject.rule
+    assert rule is not None
+    calls, deferrals = _library.calls(rule), _library.deferrals(rule)
     for transform in (FORWARD, GRAD) if case.wrt else (FORWARD,):
-        batch = Batch(subject, case, transform.vectors(subject, case))
-        loop_or_skip(batch, transform)
-        function = transform.build(subject.pure(in_loop=False), subject, case)
-        torch.manual_seed(0)
-        with conditions(case):
-            batch.vmap(function)(*batch.tensors())
-        if _library.calls(subject.rule) > before:
+        _run(subject, case, transform)
+        if _library.calls(rule) - calls > _library.deferrals(rule) - deferrals:
             return
-    raise Mismatch(f"the rule for {subject.rule} did not run")
+    if _library.calls(rule) == calls:
+        raise Mismatch(f"the rule for {rule} did not run")
+    raise Deferred
+
+
+def kernels_ran(subject: Subject, case: Case) -> None:
+    before, threads = _library.kernel_calls(), torch.get_num_threads()
+    torch.set_num_threads(1)  # Some kernels decline a batch with fewer samples than threads.
+    try:
+        _run(subject, case, GRAD if case.wrt else FORWARD)
+    finally:
+        torch.set_num_threads(threads)
+    after = _library.kernel_calls()
+    if idle := [name for name in subject.sample.kernels if after[name] == before[name]]:
+        raise Mismatch(f"the kernel {idle[0]} did not run")

@@ -20,6 +20,7 @@ class Sample:
     kept_outputs: tuple[int, ...] | None = None
     is_rejected: bool = False
     is_differentiable: bool = True
+    kernels: tuple[str, ...] = ()
     invariant: Function | None = None
     selection: Selection = field(default_factory=dict)
     exclusions: tuple[Selection, ...] = ()
@@ -48,6 +49,10 @@ class Sample:
     def rejected(self) -> "Sample":
         """The loop raises, so vmap must."""
         return replace(self, is_rejected=True)
+
+    def reaches(self, *kernels: str) -> "Sample":
+        """In float32, with the first tensor batched, these fused CPU kernels run."""
+        return replace(self, kernels=kernels)
 
     def no_grad(self) -> "Sample":
         """Derivatives mean nothing here, as when saved statistics do not match the input."""

@@ -33,6 +33,7 @@ class Subject:
         if len(floats) > 1 and not any(spec.parameter for spec in self.specs):
             self.specs[floats[-1]] = self.specs[floats[-1]].param()  # so that "mixed" mixes
         self.values = Values()
+        self.guarded = False  # no case that may end in a device-side assertion is run
         self.loop_results: dict[tuple[object, ...], Results | Exception] = {}
 
         self.error: Exception | None = None  # why the loop rejects it in every dtype

@@ -1,19 +1,20 @@
-"""Checks shapes and dtypes on devices that hold no data: meta, and fake CUDA."""
+"""Checks shapes, dtypes and what CUDA kernels demand, on meta and on fake CUDA tensors."""
 
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import batchrules
 
+from .._torch import FakeTensorMode
 from ._batch import Batch
 from ._case import Case
 from ._compare import same_metadata
+from ._cuda_demands import CudaDemands
 from ._execute import Skip, conditions, loop_or_skip
 from ._subject import Subject
 from ._transforms import Transform
@@ -45,13 +46,13 @@ def shapes_agree(device: str, transform: Transform, subject: Subject, case: Case
         _WithoutAutograd() if fake else nullcontext(),
     ):
         try:
-            with batchrules.disabled():
+            with batchrules.disabled(), CudaDemands():
                 single = transform.build(subject.pure(in_loop=True), subject, case)(*moved(one))
-        except Exception as error:  # it reads values, or has no kernel for this device
+        except Exception as error:  # it reads values, or CUDA has no kernel for it
             raise Skip from error
         function = transform.build(subject.pure(in_loop=False), subject, case)
         try:
-            with conditions(case):
+            with conditions(case), CudaDemands():
                 got = batch.vmap(function)(*moved(many))
         except RuntimeError as error:
             # On the CPU wheel, copies and indexing ask for a CUDA device guard that is not there.

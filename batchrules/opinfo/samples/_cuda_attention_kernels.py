@@ -1,7 +1,8 @@
 """CPU kernels for the attention operators that exist on CUDA alone, from their meaning.
 
 They insist on the shapes that the real kernels need, and the backward kernels use the saved
-output, logsumexp and seed, so a rule that folds any of them wrongly gives wrong values.
+output, logsumexp and seed, so a rule that folds any of them wrongly gives wrong values. Strides
+and limits are refused by `_cuda_demands.py`.
 """
 
 from typing import Any
@@ -51,7 +52,8 @@ def _forward(
     scores = _scores(q, k, bias, causal, _scale(q, scale))
     seed = torch.randint(2**31, ()) if p else torch.tensor(0)
     output = scores.softmax(-1) * _dropout(scores, p, seed) @ _wide(v)
-    return output.to(q.dtype), scores.logsumexp(-1), seed
+    by_rows = output.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    return by_rows, scores.logsumexp(-1).contiguous(), seed
 
 
 def _backward(

@@ -99,7 +99,9 @@ SAMPLES: Table = {
         S(T(2), -2, False).rejected(),
     ],
     "_softmax_backward_data _log_softmax_backward_data": [
-        S(T(*shape), Prob(*shape), dim).via(lambda op, g, y, dim: op(g, y, dim, y.dtype))
+        S(T(*shape), Prob(*shape), dim)
+        .via(lambda op, g, y, dim: op(g, y, dim, y.dtype))
+        .reaches("SoftmaxBackward")
         for shape, dim in [((2, 3), -1), ((2, 3, 2), 0), ((), 0)]
     ],
     "native_dropout": [

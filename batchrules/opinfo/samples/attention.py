@@ -53,7 +53,7 @@ X = T(2, 5, EMBED)
 
 SAMPLES: Table = {
     "scaled_dot_product_attention": [
-        S(Q, KV, KV),
+        S(Q, KV, KV).reaches("Attention", "AttentionBackward"),
         S(Q, KV, KV, is_causal=True, scale=0.3).against(_math),
         S(Q, KV, KV, T(3, 5).param()).against(_math),
         S(Q, KV, KV, Mask(2, 1, 3, 5)).against(_math),

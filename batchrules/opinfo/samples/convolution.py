@@ -57,15 +57,19 @@ LAYERS = [
     Conv((1, 2, 3, 4, 3), (2, 2, 2, 3, 1), padding=1),
     Conv((2, 4, 3), (4, 3, 2), stride=2, transposed=True, output_padding=1, groups=2),
     Conv((1, 2, 3, 4), (2, 3, 3, 2), stride=2, padding=1, dilation=2, transposed=True),
+    Conv((2, 5, 3, 3), (8, 5, 2, 3)),  # fewer places than filters
     Conv((1, 2, 2, 2, 3), (2, 1, 2, 2, 2), bias=False, transposed=True, groups=2),
 ]
 EMPTY = Conv((0, 2, 4), (4, 2, 3))  # eager kernels check no dtypes here
+PLANES = Conv((1, 2, 18), (2, 2, 3))
 PLAIN = Conv((2, 2, 5), (4, 2, 3))
 DOUBLE_BIAS = (T(2, 2, 5).to(torch.float32), T(4, 2, 3).to(torch.float32), T(4).to(torch.float64))
 
 SAMPLES: Table = {
     "convolution": [
         *(layer.forward() for layer in LAYERS),
+        Conv((3, 9, 4), (17, 9, 3)).forward().reaches("Convolution", "FilterGradient"),
+        PLANES.forward().reaches("OnPlanes<Convolution>", "OnPlanes<FilterGradient>"),
         EMPTY.forward().unless(dtype="mixed"),
         S(T(1, 2, 5, 6), T(2, 2, 3, 2), None, [2, 1], [0, 2], [1, 2], False, [0, 0], 1),
         S(T(1, 2, 4, 4), T(2, 2, 3, 3), None, [1], [1], [1], False, [0], 1),

@@ -57,7 +57,7 @@ SAMPLES: Table = {
         S(T(4), IDS).rejected(),
     ],
     "embedding_dense_backward": [
-        S(T(2, 3, 2), Index(4, 2, 3), 4, 1, False),
+        S(T(2, 3, 2), Index(4, 2, 3), 4, 1, False).reaches("TableGradient"),
         S(T(2), Index(4).to(torch.int32), 4, -1, False),
         S(T(5, 2), IDS, 4, -1, True).no_grad(),
         S(T(2, 2), BAD_IDS, 4, -1, False).no_grad().only(device="cpu"),

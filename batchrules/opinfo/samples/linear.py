@@ -12,7 +12,8 @@ SAMPLES: Table = {
         S(T(4), T(5, 4).param(), T(5).param()),
         S(T(1, 4), T(2, 4).param()),
         S(T(2, 3, 4), T(5, 4).param(), T(5).param()),
-        S(T(5, 17), T(18, 17).param(), T(18).param()),  # Smaller products are left to BLAS.
+        # Smaller products are left to BLAS.
+        S(T(5, 17), T(18, 17).param(), T(18).param()).reaches("Product"),
         S(T(2, 4), T(4).param()),
         S(T(2, 4), T(5, 4).param(), T(2, 1).param()),
         S(T(0, 4), T(5, 4).param(), T(5).param()),

@@ -4,7 +4,7 @@ from . import S, T, Table
 
 SAMPLES: Table = {
     "max_pool2d_with_indices": [
-        S(T(2, 3, 4, 6), [2]),
+        S(T(2, 3, 4, 6), [2]).reaches("MaxPool"),
         S(T(19, 7, 5), [3, 2], [2, 1], [1], [1], True),
         S(T(1, 2, 7, 8), [2, 3], [1, 2], [1, 0], [3, 2]),
         S(T(0, 2, 4, 4), [2]),

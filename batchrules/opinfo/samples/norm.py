@@ -54,8 +54,6 @@ def _rms(op: Any, grad: Tensor, x: Tensor, shape: Any, w: Any, mask: Any) -> Any
 
 def _rms_backward(grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, w: Any, mask: Any) -> Any:
     """Stands in for the CUDA kernel."""
-    if grad.dtype != x.dtype or (w is not None and w.dtype != x.dtype):
-        raise NotImplementedError("the stand-in is not implemented for mixed dtypes")
     unit, scaled = x * rstd, grad.to(rstd.dtype) * (1 if w is None else w)
     along = (scaled * unit).mean(list(range(-len(shape), 0)), keepdim=True)
     found = (scaled - unit * along) * rstd, (grad * unit).sum_to_size(shape)
@@ -64,7 +62,7 @@ def _rms_backward(grad: Tensor, x: Tensor, shape: Any, rstd: Tensor, w: Any, mas
 
 def dense_unless_batched(sample: Sample) -> Sample:
     """With nothing batched, the call reaches PyTorch's kernel, which may refuse other strides.
-    So does its forward-mode formula on torch 2.13, which runs above vmap."""
+    So does its forward-mode formula up to torch 2.13, which runs above vmap."""
     others = ["strided", "channels_last"]
     return sample.unless(batched=((),), layout=others).unless(check="vmap(jvp)", layout=others)
 
@@ -117,7 +115,7 @@ def _batch_raw(mask: list[bool]) -> Sample:
 
 # With a bias and no weight, PyTorch's second derivative is wrong. Finite differences check ours.
 LAYER = [
-    S(T(2, 5), [5], W(5), W(5), EPS),
+    S(T(2, 5), [5], W(5), W(5), EPS).reaches("RowNorm", "RowNormBackward"),
     S(T(2, 3, 4, 5), [4, 5], W(4, 5), None, EPS),
     S(T(4, 19), [19], None, W(19), EPS).unless(check="grad(grad)"),
     S(T(6), [6], None, None, EPS),
@@ -163,7 +161,7 @@ SAMPLES: Table = {
         S(T(2, 5), T(2, 5), [5], W(2, 1), Var(2, 1), W(4), W(5), ALL).rejected(),
     ],
     "group_norm": [
-        S(X, 2, W(4), W(4), EPS),
+        S(X, 2, W(4), W(4), EPS).reaches("ChannelNorm", "ChannelNormBackward"),
         S(T(1, 6, 3, 3), 3, W(6), None, EPS),
         S(T(2, 4, 2, 2, 2), 4, None, W(4), EPS),
         S(T(3, 4), 1, None, None, EPS),
@@ -206,9 +204,12 @@ SAMPLES: Table = {
         S(T(6, 2), T(6, 2), W(2), [False, True, False]).requested().via(_batch_unified).no_grad(),
     ],
     "_fused_rms_norm_backward": [
-        S(T(2, 5), T(2, 5), [5], W(5), [True, True]).via(_rms).no_grad(),
-        S(T(2, 3, 4), T(2, 3, 4), [3, 4], None, [True, False]).via(_rms).no_grad(),
-        S(T(2, 5), T(2, 5), [5], W(5), [False, True]).via(_rms).no_grad(),
+        sample.via(_rms).no_grad().only(dtype=["float64", "float32", "bfloat16", "float16"])
+        for sample in (
+            S(T(2, 5), T(2, 5), [5], W(5), [True, True]),
+            S(T(2, 3, 4), T(2, 3, 4), [3, 4], None, [True, False]),
+            S(T(2, 5), T(2, 5), [5], W(5), [False, True]),
+        )
     ],
     "native_batch_norm_backward": [
         _eager(S(X, X, W(4), ALL).via(_batch)),

@@ -23,9 +23,12 @@ for d in (2, 3):
             constant = S(grad.no_grad(), x.no_grad(), *options, indices)
             SAMPLES["max_pool2d_with_indices_backward"].append(constant)
 
-# The eager kernel refuses one volume with channels-last strides.
+# Forward mode calls the eager kernel, which refuses one volume with channels-last strides.
 volume, volumes = SAMPLES["max_pool3d_with_indices_backward"]
-SAMPLES["max_pool3d_with_indices_backward"] = [volume.unless(layout="channels_last"), volumes]
+SAMPLES["max_pool3d_with_indices_backward"] = [
+    volume.unless(check="vmap(jvp)", layout="channels_last"),
+    volumes,
+]
 
 for d in (1, 2, 3):
     for mode in ("reflection", "replication"):

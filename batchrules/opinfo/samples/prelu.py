@@ -4,7 +4,7 @@ from . import S, T, Table
 
 SAMPLES: Table = {
     "prelu": [
-        S(T(2, 4, 5), T(4).param()),
+        S(T(2, 4, 5), T(4).param()).reaches("Prelu", "PreluBackward"),
         S(T(2, 3, 2, 2), T(1).param()),
         S(T(4, 19), T(19).param()),
         S(T(5), T().param()),

@@ -61,7 +61,7 @@ def packed(kind: str, sample: Sample) -> Sample:
     _, *rest, _ = sample.args
     batch_sizes = torch.tensor([2, 2, 1])  # on the CPU, whatever the device of the data
     sample = S(T(5, FEATURES), *rest).via(lambda op, data, *rest: op(data, batch_sizes, *rest))
-    return sample.against(one_by_one).unless(check="fake cuda")  # which hides the batch sizes
+    return sample.against(one_by_one)
 
 
 def cell(kind: str, bias: bool = True) -> Sample:
@@ -77,7 +77,7 @@ def with_bad_input(sample: Sample, *shape: int) -> Sample:
 
 def layers(kind: str) -> list[Sample]:
     return [
-        layer(kind),
+        layer(kind).reaches("Recurrence", "RecurrenceBackward"),
         layer(kind, layers=2, directions=2, bias=False, batch_first=True, dropout=0.5, train=False),
         layer(kind, layers=2, bias=False, dropout=0.5),
         with_bad_input(layer(kind, bias=False), STEPS, ROWS, FEATURES + 1),

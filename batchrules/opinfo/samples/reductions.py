@@ -11,8 +11,8 @@ SAMPLES: Table = {
     "max min median nanmedian": [
         S(T(2, 4)),
         S(T()),
-        S(TIES).unless(check="gradgradcheck"),
-        S(T(4).map(lambda x: x - torch.inf)).unless(check="gradgradcheck"),
+        S(TIES),
+        S(T(4).map(lambda x: x - torch.inf)),
     ],
     "argmax argmin aminmax": [
         S(T(2, 4), keepdim=True),

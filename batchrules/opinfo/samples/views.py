@@ -16,8 +16,7 @@ SAMPLES: Table = {
     "squeeze.dim": [S(T(), -1), S(T(2, 1), 1), S(T(), 1).rejected()],
     "squeeze.dims": [S(T(), [-1]), S(T(1, 2, 1), [0, -1])],
     "expand": [
-        # PyTorch's forward mode rejects the strides of an empty, expanded tangent.
-        S(T(1, 4), [2, 5, -1]).unless(check="vmap(jvp)", sizes=(0,)),
+        S(T(1, 4), [2, 5, -1]),
         S(T(), [2]),
         S(T(4), [-1, 4]).rejected(),
     ],
