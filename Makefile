@@ -19,7 +19,7 @@ VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
 CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test lint format bench asan operators check-operators check-install clean
+.PHONY: demo test lint format bench asan operators check-operators check-install check-gpu clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -57,6 +57,10 @@ operators: $(call needs,demo)
 
 check-operators: $(call needs,demo)
 	$(PY) scripts/operator_table.py --check
+
+# In the environment that it finds, since a machine with a GPU may have no network.
+check-gpu:
+	$(if $(filter command line,$(origin PY)),$(PY),$(PYTHON)) scripts/check_gpu.py $(ARGS)
 
 check-install:
 	$(PYTHON) scripts/check_install.py $(ARGS)

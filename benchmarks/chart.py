@@ -14,7 +14,7 @@ _COLOURS = {
 }
 
 
-def draw(ratios: Mapping[str, Mapping[str, float]], path: Path) -> None:
+def draw(ratios: Mapping[str, Mapping[str, float]], path: Path, device: str) -> None:
     """Bars of each method's time over the floor's, for each task."""
     figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots()
@@ -36,8 +36,8 @@ def draw(ratios: Mapping[str, Mapping[str, float]], path: Path) -> None:
     axes.set_xticks(range(len(ratios)), list(ratios))
     axes.set_ylabel("time / floor (lower is better)")
     axes.set_title(
-        "Per-sample gradients on the CPU. The floor is one backward pass and one write "
-        "of the result; x is a method that fails.",
+        f"Per-sample gradients on the {'CPU' if device == 'cpu' else 'GPU'}. The floor is one "
+        "backward pass and one write of the result; x is a method that fails.",
         fontsize=10,
     )
     axes.spines[["top", "right"]].set_visible(False)

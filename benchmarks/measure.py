@@ -1,7 +1,7 @@
 """Checking, timing and weighing steps."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from statistics import median
 from time import perf_counter
@@ -22,44 +22,45 @@ def reuse_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def fingerprint(gradients: Gradients) -> Tensor:
-    """[B, 3]: each sample's sums of cubes and of powers 2 and 4, over all its gradients.
-
-    Unlike the gradients it does not depend on how a library names or splits the parameters.
-    """
-    rows = [row for gradient in gradients.values() for row in gradient.flatten(1).split(2**22, 1)]
-    powers = [sum(row.pow(n).sum(1, dtype=torch.float64) for row in rows) for n in (2, 3, 4)]
-    return torch.stack([torch.as_tensor(each) for each in powers], 1)
+def _norms(gradients: Iterable[Tensor]) -> Tensor:
+    """Each sample's norm over all its gradients."""
+    return torch.stack([each.flatten(1).norm(dim=1) for each in gradients]).norm(dim=0)
 
 
 def check(found: Gradients, expected: Gradients, tolerance: float) -> None:
     """Raises unless each sample's gradient is the loop's, relative to its norm."""
-    if found.keys() == expected.keys():
-        size = fingerprint(expected)[:, 0].sqrt()
-        squares = sum((found[n] - expected[n]).flatten(1).norm(dim=1) ** 2 for n in expected)
-        error = torch.as_tensor(squares).sqrt() / size
-    else:
-        reference = fingerprint(expected)
-        scale = reference[:, :1] ** torch.tensor([1, 1.5, 2])
-        error = (fingerprint(found) - reference).abs() / scale
+    error = _norms(found[name] - expected[name] for name in expected) / _norms(expected.values())
     if not error.max() <= tolerance:
         raise ValueError(f"differs from the loop by {error.max():.1e}")
 
 
-def seconds(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
-    """Medians. The steps take turns, so a busy machine slows them alike. Each is warmed first."""
-    laps: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            step()
-            start = perf_counter()
-            step()
-            laps[name].append(perf_counter() - start)
-    return {name: median(times) for name, times in laps.items()}
+def _lap(step: Step, device: str) -> float:
+    """A GPU is still working when a step returns, so the clock waits for it at both ends."""
+    synchronise = torch.get_device_module(device).synchronize
+    step()  # Warms what the step before it evicted.
+    synchronise()
+    start = perf_counter()
+    step()
+    synchronise()
+    return perf_counter() - start
 
 
-def peak_bytes(step: Step) -> int:
+def seconds(steps: Mapping[str, Step], rounds: int, device: str) -> dict[str, float]:
+    """Medians. The steps take turns, so a busy machine slows them alike."""
+    if device != "cpu":  # The first calls choose algorithms and grow the allocator's pool.
+        for step in steps.values():
+            _lap(step, device)
+    laps = [{name: _lap(step, device) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: median(lap[name] for lap in laps) for name in steps}
+
+
+def peak_bytes(step: Step, device: str) -> int:
     """The most tensor memory that the step holds at once."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None

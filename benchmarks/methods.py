@@ -1,7 +1,9 @@
 """The ways to get per-sample gradients. Each prepares a task and returns one step of it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -74,16 +76,22 @@ def _from_grad_sample(task: Task, model: nn.Module, call: Callable[[Tensor], Ten
     return step
 
 
-def opacus(task: Task) -> Step:
-    from opacus import GradSampleModule
+def for_opacus(task: Task) -> Task:
+    """With Opacus's own recurrent and attention layers, and group norm in place of batch norm."""
     from opacus.validators import ModuleValidator
 
-    # It needs its own recurrent layers, and batches any other unknown layer with torch.func.
-    recurrent = any(isinstance(module, nn.RNNBase) for module in task.model.modules())
-    model = ModuleValidator.fix(task.model) if recurrent else deepcopy(task.model)
-    for module in model.modules():  # Its hooks run only in train mode.
-        module.training = not isinstance(module, nn.BatchNorm2d)
-    wrapped = GradSampleModule(model, loss_reduction="sum", strict=False)
+    model = ModuleValidator.fix(task.model).to(task.device).train()
+    for module in model.modules():
+        if isinstance(module, nn.ReLU):
+            module.inplace = False  # Its hooks need each layer's output left as it was.
+    return replace(task, model=model)
+
+
+def opacus(task: Task, functorch: bool) -> Step:
+    from opacus import GradSampleModule
+
+    model = deepcopy(task.model)
+    wrapped = GradSampleModule(model, loss_reduction="sum", strict=False, force_functorch=functorch)
     return _from_grad_sample(task, model, wrapped)
 
 
@@ -94,17 +102,42 @@ def expanded_weights(task: Task) -> Step:
     return _from_grad_sample(task, model, lambda x: call_for_per_sample_grads(model)(x))
 
 
-OURS = {"batchrules": vmap_grad, "per_sample_grad": one_call}
-PEERS = {"Loop": loop, "PyTorch": vmap_grad, "Opacus": opacus, "ExpandedWeights": expanded_weights}
-METHODS: dict[str, Callable[[Task], Step]] = {"Floor": floor, **OURS, **PEERS}
+@dataclass(frozen=True)
+class Method:
+    """The fastest of its set-ups that agrees with the loop is timed, inside `setting`."""
+
+    setups: tuple[Callable[[Task], Step], ...]
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    adapt: Callable[[Task], Task] | None = None  # The loop then runs the adapted model too.
+
+    def prepare(self, task: Task, setup: int = 0) -> Step:
+        step = self.setups[setup](task)
+
+        def run() -> Gradients:
+            with self.setting():
+                return step()
+
+        return run
 
 
-def prepare(name: str, task: Task) -> Step:
-    """The method's step, which runs on PyTorch's own rules unless the method is ours."""
-    step = METHODS[name](task)
+def _peer(*setups: Callable[[Task], Step], adapt: Callable[[Task], Task] | None = None) -> Method:
+    return Method(setups, batchrules.disabled, adapt)
 
-    def without_rules() -> Gradients:
-        with batchrules.disabled():
-            return step()
 
-    return step if name in OURS else without_rules
+OURS = {
+    "batchrules": Method((vmap_grad,)),
+    "per_sample_grad": Method((one_call,)),
+    "Portable": Method((vmap_grad,), batchrules.portable),
+}
+PEERS = {
+    "Loop": _peer(loop),
+    "PyTorch": _peer(vmap_grad),
+    "Opacus": _peer(
+        partial(opacus, functorch=False),
+        partial(opacus, functorch=True),
+        expanded_weights,
+        adapt=for_opacus,
+    ),
+    "ExpandedWeights": _peer(expanded_weights),
+}
+METHODS = {"Floor": _peer(floor), **OURS, **PEERS}

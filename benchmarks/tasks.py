@@ -16,14 +16,19 @@ class Task:
     model: nn.Module
     draw: Callable[[int], Tensor]
     size: int
-    autocast: bool = False
+    autocast: torch.dtype | None = None
+    device: str = "cpu"
+
+    def on(self, device: str) -> "Task":
+        return replace(self, model=self.model.to(device), device=device)
 
     def batch(self) -> tuple[Tensor, Tensor]:
         torch.manual_seed(0)
-        return self.draw(self.size), torch.randint(CLASSES, (self.size,))
+        inputs, labels = self.draw(self.size), torch.randint(CLASSES, (self.size,))
+        return inputs.to(self.device), labels.to(self.device)
 
     def loss(self, model: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(self.device, self.autocast, enabled=self.autocast is not None):
             return nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
 
 
@@ -57,7 +62,7 @@ class _Logits(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Opacus and ExpandedWeights need each embedding's input to have the batch dimension.
-        positions = torch.arange(tokens.size(1)).expand(tokens.shape)
+        positions = torch.arange(tokens.size(1), device=tokens.device).expand(tokens.shape)
         logits: Tensor = self.model(tokens, position_ids=positions).logits
         return logits
 
@@ -100,11 +105,53 @@ def _distilbert() -> Task:
     return Task(model, _tokens(config.vocab_size, 128), 4)
 
 
+class _Decoder(nn.Module):
+    """RMS norm, and attention with shared keys and values, once causal and once masked."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.project = nn.RMSNorm(width), nn.Linear(width, 2 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.project(self.norm(x)).unflatten(-1, (8, -1)).transpose(1, 2)
+        q, k, v = heads.split([4, 2, 2], 1)
+        attend = nn.functional.scaled_dot_product_attention
+        y = attend(q, k, v, is_causal=True, enable_gqa=True)
+        visible = (x[..., 0] > 0).index_fill(1, x.new_zeros(1, dtype=torch.long), True)
+        return attend(y, q, y, visible[:, None, None]).transpose(1, 2).flatten(2)
+
+
+def _other_convolutions() -> Task:
+    layers = [
+        *(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.PReLU(16)),
+        *(nn.Conv2d(16, 16, 3, padding=2, dilation=2, groups=16), nn.Hardswish()),
+        *(nn.Conv2d(16, 24, 1, bias=False), nn.InstanceNorm2d(24, affine=True), nn.GELU()),
+        *(nn.ConvTranspose2d(24, 8, 2, 2, groups=2), nn.AdaptiveAvgPool2d(4), nn.Flatten(2)),
+        *(nn.Conv1d(8, 4, 5), nn.Flatten(), nn.Linear(48, CLASSES)),
+    ]
+    return Task(nn.Sequential(*layers).eval(), _reals(3, 16, 16), 32)
+
+
+def _bag() -> Task:
+    return Task(nn.Sequential(nn.EmbeddingBag(500, 32), nn.Linear(32, CLASSES)), _tokens(500, 9), 8)
+
+
+# Layers that the timed models lack. These are only compared with the loop.
+UNTIMED: dict[str, Callable[[], Task]] = {
+    "Other convolutions": _other_convolutions,
+    "Decoder": lambda: _text(_Decoder(128)),
+    "Deep LSTM": lambda: _text(
+        nn.LSTM(128, 96, 2, batch_first=True, bidirectional=True, proj_size=64)
+    ),
+    "RNN": lambda: _text(nn.RNN(128, 128, batch_first=True)),
+    "Embedding bag": _bag,
+}
+
 TASKS: dict[str, Callable[[], Task]] = {
     "Tiny MLP": lambda: _perceptron(64, 64),
     "MLP": lambda: _perceptron(512, 64),
     "CNN": _convnet,
-    "CNN, bfloat16": lambda: replace(_convnet(), autocast=True),
+    "CNN, bfloat16": lambda: replace(_convnet(), autocast=torch.bfloat16),
     "LSTM": lambda: _text(nn.LSTM(128, 128, batch_first=True)),
     "GRU": lambda: _text(nn.GRU(128, 128, batch_first=True)),
     "Transformer": lambda: _text(_encoder()),
