@@ -209,7 +209,7 @@ def test_the_fused_cells_give_what_the_loop_gives(name):
     used = set()
     noting = lambda key, kernel: lambda *args: used.add(key) or kernel(*args)
     kernels = {key: noting(key, kernel) for key, kernel in _cuda_cells.KERNELS.items()}
-    with _catalog.standing_in(kernels), batchrules.portable():
+    with _catalog.standing_in(kernels):
         report = _run.run_operator(f"aten::{name}", seed=1)
     assert not report.failures, report.summary()
     assert len(used) == 2
@@ -219,8 +219,8 @@ def test_the_fused_cells_give_what_the_loop_gives(name):
 def test_under_autocast_a_recurrent_layer_runs_in_half_and_probes_once():
     with FakeTensorMode(), torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
         make = lambda *shape: torch.empty(shape, device="cuda")
-        state, weights = [make(1, 1, 4)] * 2, [make(16, 5), make(16, 4)]
-        layer = vmap(lambda x: torch.lstm(x, state, weights, False, 1, 0.0, False, False, False)[0])
+        state, weights = [make(1, 1, 4)] * 2, [make(16, 5), make(16, 4), make(16), make(16)]
+        layer = vmap(lambda x: torch.lstm(x, state, weights, True, 1, 0.0, False, False, False)[0])
         x = make(3, 7, 1, 5)
         before = torch.is_autocast_enabled("cuda")
         torch.set_autocast_enabled("cuda", True)
@@ -229,7 +229,7 @@ def test_under_autocast_a_recurrent_layer_runs_in_half_and_probes_once():
             found = launches(lambda: layer(x))
         finally:
             torch.set_autocast_enabled("cuda", before)
-    assert found.count("_thnn_fused_lstm_cell") == 7 and "zeros" not in found
+    assert found.count("_thnn_fused_lstm_cell") == 7 and found.count("zeros") == 1  # A bias.
 
 
 @has_cuda_wheel

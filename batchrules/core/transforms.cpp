@@ -140,9 +140,14 @@ Tensor innermost_value(const Tensor& tensor) {
 }
 
 void without_transforms(Action action) {
+  const bool inside = inside_a_level();
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKeySet(
       {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode,
        DispatchKey::FuncTorchVmapMode}));
+  // A level excludes this key until its back key, and dispatch modes of older releases need it.
+  auto keys = c10::impl::tls_local_dispatch_key_set();
+  if (inside) keys.excluded_ = keys.excluded_.remove(DispatchKey::PythonTLSSnapshot);
+  const c10::impl::ForceDispatchKeyGuard with_snapshot(keys);
   action();
 }
 

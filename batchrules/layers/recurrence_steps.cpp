@@ -93,11 +93,13 @@ struct Forward {
 
 Trace<> lstm_steps(Forward& f, bool fused) {
   Tensors gates, candidates, memories;
+  // The biases are in the inputs, but the meta kernel of older releases insists on some.
+  const Tensor none = fused ? at::zeros_symint({f.weight.sym_size(2)}, f.c.options()) : Tensor();
   for (const auto& input : f.inputs) {
     Tensor output;
     if (fused) {
       std::tie(output, f.c, gates.emplace_back()) =
-          at::_thnn_fused_lstm_cell(input, f.steps.times(f.h, f.weight), f.c);
+          at::_thnn_fused_lstm_cell(input, f.steps.times(f.h, f.weight), f.c, none, none);
     } else {
       // One sigmoid over all gates is faster than three strided ones. The third is replaced below.
       const Tensor sums = f.steps.times(f.h, f.weight, input);

@@ -1,5 +1,6 @@
 """CPU kernels for the fused LSTM and GRU cells of CUDA, with the same workspaces."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ def _narrow(like: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(t.to(like.dtype).contiguous() for t in tensors)
 
 
-def lstm(from_input: Tensor, from_state: Tensor, c: Tensor) -> Any:
-    i, f, g, o = torch.add(*_wide(from_input, from_state)).chunk(4, 1)
+def lstm(from_input: Tensor, from_state: Tensor, c: Tensor, *biases: Tensor) -> Any:
+    i, f, g, o = functools.reduce(torch.add, _wide(from_input, from_state, *biases)).chunk(4, 1)
     i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
     new_c = f * c + i * g
     return _narrow(c, o * new_c.tanh(), new_c, torch.cat([i, f, g, o], 1))
