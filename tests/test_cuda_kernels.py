@@ -104,6 +104,10 @@ PAST_A_LIMIT = {
     "_upsample_nearest_exact2d_backward": lambda: pulled_back(
         nn.Upsample(scale_factor=4, mode="nearest-exact"), meta(2**6, *HUGE[1:])
     ),
+    "reflection_pad1d_backward": lambda: (
+        lambda: vmap(vjp(nn.ReflectionPad1d(1), meta(64, 3))[1])(meta(1024, 64, 5))
+    ),
+    "_adaptive_avg_pool2d_backward": lambda: pulled_back(nn.AdaptiveAvgPool2d(2), meta(*HUGE)),
     "convolution_backward": lambda: per_sample(
         nn.Conv2d(8, 8, 3, groups=8), meta(HUGE[0], *HUGE[2:])
     ),

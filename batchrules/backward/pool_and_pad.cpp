@@ -31,9 +31,19 @@ void check_planes(Call& call) {
                   product(self.sym_sizes().slice(leading)));
 }
 
+SymInt most_samples(Call& call) {
+  const Tensor grad = call[0].toTensor(), self = call[1].toTensor();
+  return int32_samples(self, self.sym_numel().max(grad.sym_numel()));
+}
+
+// PyTorch's rules fold B into the first dimension, which reflection_pad1d has as a side of a grid.
 void by_pytorch(Call& call) {
   check_planes(call);
-  call.stock();
+  const Tensor self = call[1].toTensor();
+  const bool gridded = !self.is_cpu() && call.name() == "aten::reflection_pad1d_backward";
+  const SymInt most = most_samples(call);
+  in_batches_of(gridded ? most.min(how_many(self.sym_size(0), kGridSide)) : most, call,
+                [](Call& each) { each.stock(); });
 }
 
 // The images and the channels are sides of the CUDA kernel's grid.
@@ -58,8 +68,7 @@ void fold_max_pool2d(Call& call) {
 
 void max_pool2d(Call& call) {
   check_planes(call);
-  const Tensor grad = call[0].toTensor(), self = call[1].toTensor();
-  in_batches_of(int32_samples(self, self.sym_numel().max(grad.sym_numel())), call, fold_max_pool2d);
+  in_batches_of(most_samples(call), call, fold_max_pool2d);
 }
 
 }  // namespace

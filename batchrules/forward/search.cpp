@@ -1,5 +1,6 @@
 // Comparisons with a set of values, order statistics and hashes.
 #include <ATen/native/TypeProperties.h>
+#include <c10/util/ScopeExit.h>
 
 #include "batchrules/core/indices.h"
 #include "batchrules/core/rules.h"
@@ -81,12 +82,19 @@ void keep_all_dims(Call& call) {
   for (auto& result : call.values()) result = result.toTensor().reshape(ones);
 }
 
-// (self, q, ...). The definition checks only a q whose values it can read.
+thread_local bool in_quantile = false;
+
+// (self, q, ...). The definition cannot check a q whose values it cannot read.
 void quantile(Call& call) {
   const Tensor q = call[1].toTensor();
   if (batch_levels(q) != 0) require_all(q.ge(0) & q.le(1), "q values must be in the range [0, 1]");
+  const bool before = std::exchange(in_quantile, true);
+  const auto restore = c10::make_scope_exit([&] { in_quantile = before; });
   call.dispatch_to(c10::DispatchKey::CompositeImplicitAutograd);
 }
+
+// In older releases it tries all the same, and asks whether its test of q is equal to true.
+void answer_quantile(Call& call) { in_quantile ? call.finish({true}) : call.stock(); }
 
 // No dimensions means all of them.
 Batched hash_tensor(const Batched& self, Dims dims, bool keepdim, int64_t mode) {
@@ -108,6 +116,7 @@ RULES(rules) {
   rules.add<hash_tensor>("hash_tensor");
   rules.handle(Kind::kDecomposition, keep_all_dims, {"argmax", "argmin", "aminmax"});
   rules.handle(Kind::kDecomposition, quantile, {"quantile", "nanquantile"});
+  rules.handle(Kind::kDecomposition, answer_quantile, {"equal"});
   rules.composite({"isclose", "quantile.scalar", "nanquantile.scalar"});
 }
 

@@ -50,6 +50,13 @@ Tensor copy(const Tensor& self, const Tensor& source, bool non_blocking) {
   return source.expand_as(self).to(self.options(), non_blocking, /*copy=*/true);
 }
 
+// Older releases have no rule for the view itself.
+Batched reinterpret(const Batched& self, ScalarType dtype) {
+  RULE_EXPECT(self.dim() > 0 || self.value.itemsize() == c10::elementSize(dtype),
+              "a tensor without dimensions cannot change the size of its element");
+  return Batched::first(self.batch_first().clone(at::MemoryFormat::Contiguous).view(dtype));
+}
+
 Tensor zero(const Tensor& self) { return at::zeros_like(self); }
 
 Tensors unsafe_split(const Tensor& self, const Shape& sizes, int64_t dim) {
@@ -70,8 +77,9 @@ RULES(rules) {
   // What functionalization turns views and writes into.
   rules.decompose<copy>("copy");
   rules.decompose<zero>("zero");
+  rules.add<reinterpret>("view_copy.dtype");
   rules.composite({"select_copy.int", "slice_copy.Tensor", "split_copy.Tensor", "detach_copy",
-                   "view_as_real_copy", "view_as_complex_copy", "view_copy.dtype", "_conj_copy"});
+                   "view_as_real_copy", "view_as_complex_copy", "_conj_copy"});
 }
 
 }  // namespace batchrules

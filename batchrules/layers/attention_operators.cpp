@@ -107,10 +107,12 @@ Attention<> flash_for_cpu_backward(const Tensor& grad, const Tensor& query, cons
     RULE_CHECK(each.sym_sizes() == query.sym_sizes() && each.scalar_type() == query.scalar_type(),
                "the output and its gradient must have the query's shape and dtype");
   }
+  // The meta kernel of older releases makes it float32 even for float64.
+  const ScalarType wide = at::toOpMathType(query.scalar_type());
   RULE_CHECK(logsumexp.sym_sizes() == query.sym_sizes().slice(0, 3) &&
-                 logsumexp.scalar_type() == at::toOpMathType(query.scalar_type()),
+                 (logsumexp.scalar_type() == wide || logsumexp.scalar_type() == at::kFloat),
              "expected a logsumexp of shape [N, H, T] and at least float32");
-  return heads.flash_backward(grad, {output, logsumexp});
+  return heads.flash_backward(grad, {output, cast(logsumexp, wide)});
 }
 
 }  // namespace

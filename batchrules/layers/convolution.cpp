@@ -36,8 +36,8 @@ bool wants_interleaved(const Tensor& x, const Tensor& weight) {
 }
 
 // With shared parameters the lanes are more images, and otherwise they are more groups.
-Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                 const ConvolutionOptions& options) {
+Tensors convolve_folded(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvolutionOptions& options) {
   const auto convolve = [&](const Tensor& images, const Tensor& filters, const Tensor& shift,
                             const SymInt& copies) {
     const auto& w = options.window;
@@ -58,6 +58,22 @@ Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias,
     return {channels_to_lanes(convolve(one_lane(x), filters, shift, 1), lanes)};
   }
   return {channels_to_lanes(convolve(lanes_to_channels(x, lanes), filters, shift, lanes), lanes)};
+}
+
+// CUDA's depthwise kernels count in 32 bits, and so does cuDNN in the one image that groups make.
+SymInt most_lanes(const Tensor& x, const SymInt& output_elements) {
+  return int32_samples(x, product(x.sym_sizes().slice(1)).max(output_elements));
+}
+
+Tensors portable(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                 const ConvolutionOptions& options) {
+  const SymInt channels =
+      options.transposed ? weight.sym_size(2) * options.window.groups : weight.sym_size(1);
+  const SymInt places =
+      product(options.output_sizes(x.sym_sizes().slice(3), weight.sym_sizes().slice(3)));
+  return in_lanes_of(
+      most_lanes(x, x.sym_size(1) * channels * places), {x, weight, bias},
+      [&](const Tensors& piece) { return convolve_folded(piece[0], piece[1], piece[2], options); });
 }
 
 Tensors kernel(const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -125,21 +141,24 @@ Tensor weight_gradient_by_groups(const Arguments& a) {
   return std::get<1>(grads).unflatten_symint(0, {lanes, sizes[1]});
 }
 
-// As groups the lanes make one image, which cuDNN cannot split to fit 32-bit indices.
-Tensor portable_weight_gradient(const Arguments& a) {
-  if (patches_pay(a, a.options)) return weight_gradient_by_patches(a, a.options);
-  const auto image = [](const Tensor& lanes) { return product(lanes.sym_sizes().slice(2)); };
-  const SymInt most = int32_samples(a.x, image(a.x).max(image(a.grad)));
-  return in_lanes_of(most, {a.grad, a.x}, [&](const Tensors& piece) {
-    Arguments part = a;
-    std::tie(part.grad, part.x) = std::tuple(piece[0], piece[1]);
-    return Tensors{weight_gradient_by_groups(part)};
+Tensor in_pieces(const Arguments& a, Tensor (*gradient)(const Arguments&)) {
+  const SymInt most = most_lanes(a.x, product(a.grad.sym_sizes().slice(1)));
+  const SymInt lanes = count_lanes(listed<Pullback>(a));
+  return in_lanes_of(most, listed<Pullback>(a), [&](const Tensors& piece) {
+    const Tensor found = gradient({named<Pullback>(piece), a.options, a.wanted, a.differentiable});
+    // A gradient that all lanes share is still joined from one piece for each.
+    return Tensors{count_lanes(piece) == lanes ? found : expand_lanes(found, count_lanes(piece))};
   })[0];
+}
+
+Tensor portable_weight_gradient(const Arguments& a) {
+  return patches_pay(a, a.options) ? weight_gradient_by_patches(a, a.options)
+                                   : in_pieces(a, weight_gradient_by_groups);
 }
 
 // Whatever `grads` still lacks.
 Affine<> completed(const Arguments& a, Affine<> grads) {
-  if (a.wanted.x && !grads.x.defined()) grads.x = portable_input_gradient(a);
+  if (a.wanted.x && !grads.x.defined()) grads.x = in_pieces(a, portable_input_gradient);
   if (a.wanted.weight && !grads.weight.defined()) grads.weight = portable_weight_gradient(a);
   if (a.wanted.bias) {
     Dims summed = dim_range(2, a.grad.dim());

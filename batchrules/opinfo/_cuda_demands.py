@@ -176,7 +176,17 @@ def _fractional_max_pool(call: Any) -> None:
     _need(max(call.self.shape[:-2]) <= GRID, f"at most {GRID} images and channels")
 
 
+@_of("reflection_pad1d_backward")
+def _reflection_pad(call: Any) -> None:
+    """ReflectionPad.cu launches a grid of places x channels x images."""
+    _need(max(call.self.shape[:-1]) <= GRID, f"at most {GRID} images and channels")
+
+
 @_of(
+    "convolution",
+    "convolution_backward",
+    "_adaptive_avg_pool2d_backward",
+    "reflection_pad2d_backward",
     "max_pool2d_with_indices",
     "max_pool2d_with_indices_backward",
     "max_unpool2d",
@@ -184,7 +194,8 @@ def _fractional_max_pool(call: Any) -> None:
     "_upsample_nearest_exact2d_backward",
 )
 def _counted_in_int32(call: Any) -> None:
-    """DilatedMaxPool2d.cu, MaxUnpooling.cu and UpSampleNearest2d.cu."""
+    """DepthwiseConv2d.cu, AdaptiveAveragePooling.cu, ReflectionPad.cu, DilatedMaxPool2d.cu,
+    MaxUnpooling.cu and UpSampleNearest2d.cu."""
     sizes = (value.numel() for value in vars(call).values() if isinstance(value, Tensor))
     _need(max(sizes) <= INT32, "fewer than 2^31 elements")
 

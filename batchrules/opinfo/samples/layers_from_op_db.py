@@ -30,7 +30,8 @@ SAMPLES: Table = {
     "native_batch_norm_backward": _from("nn.functional.batch_norm", then=_values_alone),
     "rms_norm": _from("nn.functional.rms_norm"),
     "prelu": _from("nn.functional.prelu"),
-    "linear": _from("nn.functional.linear"),
+    # Under torch.func alone, PyTorch accepts a bias of another dtype that eager linear rejects.
+    "linear": _from("nn.functional.linear", then=lambda sample: sample.unless(dtype="mixed")),
     "addmm": _from("addmm"),
     "baddbmm": _from("baddbmm"),
     "convolution": [entry for name in CONVOLUTIONS for entry in _from(name)],

@@ -61,7 +61,8 @@ def packed(kind: str, sample: Sample) -> Sample:
     _, *rest, _ = sample.args
     batch_sizes = torch.tensor([2, 2, 1])  # on the CPU, whatever the device of the data
     sample = S(T(5, FEATURES), *rest).via(lambda op, data, *rest: op(data, batch_sizes, *rest))
-    return sample.against(one_by_one)
+    # Fake tensors hide the batch sizes from PyTorch's operator too, but not from the reference.
+    return sample.against(one_by_one).unless(check="fake cuda")
 
 
 def cell(kind: str, bias: bool = True) -> Sample:

@@ -47,7 +47,10 @@ SAMPLES: Table = {
     "view_as_complex_copy": [
         S(T(4, 2)).via(lambda op, x: op(x.contiguous())).no_grad().only(dtype="float32")
     ],
-    "view_copy.dtype": [S(T(4).to(torch.float32), torch.int32)],
+    "view_copy.dtype": [
+        S(T(4).to(torch.float32), torch.int32),
+        S(T().to(torch.float32), torch.int16).rejected(),
+    ],
     "unfold_backward": [
         S(T(2, 2, 3), [2, 5], -1, 3, 2),
         S(T(4, 2, 2), [5, 2], 0, 2, 1),
