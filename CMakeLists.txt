@@ -94,7 +94,7 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
 endif()
 if(BATCHRULES_SANITIZE)

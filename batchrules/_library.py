@@ -138,7 +138,8 @@ def kernel_calls() -> dict[str, int]:
     """How often each fused CPU kernel has run, in the whole process."""
     counts: Counter[str] = Counter()
     for line in load().batchrules_kernel_calls().decode().splitlines():
-        name, count = re.sub(r"\w+::|<(float|double)>| ", "", line).split("\t")
+        plain = re.sub(r"\w+::| ", "", line)
+        name, count = re.sub(r"<(float|double|BFloat16|Half)(,\w+)?>", "", plain).split("\t")
         counts[name] += int(count)
     return dict(counts)
 

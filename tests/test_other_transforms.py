@@ -130,3 +130,29 @@ def test_a_registered_vmap_rule():
     function = lambda x: running_sum(F.layer_norm(x, (5,))).softmax(-1)
     with batchrules.strict():
         assert_close(vmap(function, in_dims=1)(x), function(x.T))
+
+
+@pytest.mark.parametrize("inner", [jacrev, jacfwd])
+@pytest.mark.parametrize("outer", [jacrev, jacfwd])
+def test_hessian_of_a_determinant_where_singular_values_tie(outer, inner):
+    tied = torch.stack([torch.eye(3), 1e-3 * torch.eye(3).roll(1, 0), torch.randn(3, 3)]).double()
+    by_formula = lambda a: a[0] @ torch.linalg.cross(a[1], a[2])
+    expected = torch.stack([functional.hessian(by_formula, a) for a in tied])
+    with batchrules.strict():
+        assert_close(vmap(outer(inner(torch.det)))(tied), expected)
+
+
+def test_a_singular_matrix_keeps_its_gradient_beside_regular_ones():
+    matrices = torch.diag_embed(torch.tensor([[2.0, 3.0, 0.0], [1.0, 1.0, 1.0]])).requires_grad_()
+    expected = torch.diag_embed(torch.tensor([[0.0, 0.0, 6.0], [1.0, 1.0, 1.0]]))
+    assert_close(vmap(grad(torch.det))(matrices), expected)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_cotangents_through_an_lstm_outside_the_transforms(bias):
+    layer, x = torch.nn.LSTM(3, 4, 2, bias, bidirectional=True), torch.randn(5, 2, 3)
+    y, seeds = layer(x)[0], torch.randn(3, 5, 2, 8)
+    pull = lambda seed: torch.autograd.grad(y, list(layer.parameters()), seed, retain_graph=True)
+    with batchrules.strict():
+        found = vmap(pull)(seeds)
+    torch.testing.assert_close(found, [torch.stack(each) for each in zip(*map(pull, seeds))])

@@ -49,15 +49,22 @@ Tensor expand_lanes(const Tensor& tensor, const SymInt& lanes) {
 
 Tensor one_lane(const Tensor& tensor) { return tensor.defined() ? tensor.squeeze(0) : tensor; }
 
+Tensor sum_of(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() ? a + b : a.defined() ? a : b;
+}
+
 size_t Context::option_index(const char* name) const {
   return forward.schema().argumentIndexWithName(name).value() - forward.tensor_count();
 }
 
-Tensors Context::pooled(const Fused& op, const Rows& rows, Stack arguments) const {
-  bool pools = in_lanes;
-  for (size_t i = 0; i < input_list.size(); ++i) {
-    pools &= rows.outputs[i] != Rows::kParameter || has(shared, i);
-  }
+bool Context::shares_parameters(const Dims& marks) const {
+  bool shares = in_lanes;
+  for (size_t i = 0; i < input_list.size(); ++i)
+    shares &= marks[i] != Rows::kParameter || has(shared, i);
+  return shares;
+}
+
+Tensors Context::pooled(const Fused& op, const Rows& rows, Stack arguments, bool pools) const {
   if (!pools) return op.call(std::move(arguments), in_lanes);
   const Tensors tensors = tensors_of(std::span(arguments).first(op.tensor_count()));
   const SymInt lanes = count_lanes(tensors);

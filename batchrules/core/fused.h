@@ -18,6 +18,9 @@ Tensor expand_lanes(const Tensor& tensor, const SymInt& lanes);
 // [1, ...] -> [...]. An absent tensor stays absent.
 Tensor one_lane(const Tensor& tensor);
 
+// The sum of those that are present.
+Tensor sum_of(const Tensor& a, const Tensor& b);
+
 // Which dimension of a sample holds the rows that share the parameters, for each tensor argument
 // and each result of an operator. kParameter marks a parameter or its gradient.
 struct Rows {
@@ -44,6 +47,9 @@ struct Output {
   T y{};
 };
 
+// Takes the gradient left^T right of a matrix [P, D] as its two factors, [*, P] and [*, D].
+using Outlet = std::function<void(const Tensor& left, const Tensor& right)>;
+
 // What a derivative has to work with, by position. Layers see it as Saved.
 struct Context {
   // By its name in the schema.
@@ -58,10 +64,12 @@ struct Context {
   // The first results of `op` are the gradients of the inputs.
   template <class... Args>
   Tensors call_pooled(const Fused& op, const Rows& rows, const Args&... args) const {
-    return pooled(op, rows, adapter::to_stack(args...));
+    return pooled(op, rows, adapter::to_stack(args...), shares_parameters(rows.outputs));
   }
   size_t option_index(const char* name) const;
-  Tensors pooled(const Fused& op, const Rows& rows, Stack arguments) const;
+  // Whether the lanes share each input that is marked as a parameter.
+  bool shares_parameters(const Dims& marks) const;
+  Tensors pooled(const Fused& op, const Rows& rows, Stack arguments, bool pools) const;
 
   const Fused& forward;
   Tensors input_list, output_list, grad_list;
@@ -69,6 +77,9 @@ struct Context {
   Mask needs_mask;
   Mask shared;    // The inputs that are absent or have one lane.
   bool in_lanes;  // Whether the tensors have the lane dimension, as below a vmap.
+  std::span<const Outlet> outlet_list = {};
+  Mask given = 0;  // The inputs that are present, kept or not.
+  Tensors tangent_list = {};
 };
 
 template <template <class> class Inputs, template <class> class Outputs = Output>
@@ -78,7 +89,11 @@ struct Saved : Context {
   // Undefined where absent, not kept, or zero.
   const Inputs<Tensor> inputs = named<Inputs>(input_list);
   const Outputs<Tensor> outputs = named<Outputs>(output_list), grads = named<Outputs>(grad_list);
+  const Inputs<Tensor> tangents = named<Inputs>(tangent_list);  // In forward mode.
   const Inputs<bool> needs = members<Inputs>(needs_mask);
+  // An input with an outlet needs no gradient: its factors go there instead.
+  const Inputs<Outlet> outlets = make_record<Inputs>(
+      [&](size_t i) { return i < outlet_list.size() ? outlet_list[i] : nullptr; });
 };
 
 class Fused {
@@ -117,9 +132,15 @@ class Fused {
     // A gradient for each input that `needs` one. By default, or if this returns nothing, the
     // primitive form is differentiated.
     Tensors (*derivative)(const Context&) = nullptr;
+    // The tangent of each differentiable output, or none where it is zero. By default, or if this
+    // returns nothing, the primitive form runs in forward mode.
+    Tensors (*tangent)(const Context&) = nullptr;
     // The inputs that the derivative reads, given those that need a gradient. The default is all.
     Mask (*keeps_inputs)(Mask needs) = nullptr;
     Mask keeps_outputs = 0;
+    // The inputs that may be given an outlet. Their factors have a row for each of the first
+    // output.
+    Mask factored = 0;
   };
 
   // For a static object.

@@ -6,6 +6,15 @@
 
 namespace batchrules {
 
+// The side of a fused operator's node that layers/factors.cpp sees.
+struct Diverting {
+  virtual bool can_divert(size_t input) const = 0;
+  virtual void divert(size_t input, Outlet outlet) = 0;
+
+ protected:
+  ~Diverting() = default;
+};
+
 // The Autograd kernel: runs the operator and records it.
 void record_fused(const Fused& op, Call& call);
 

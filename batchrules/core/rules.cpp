@@ -20,11 +20,13 @@ struct Entry {
   Handler handler;  // Empty where PyTorch's rule is kept and only guarded.
   std::string file;
   size_t counter = 0;
+  Handler sparse = nullptr;
 };
 
 struct Registry {
   std::vector<std::pair<const char*, void (*)(Rules&)>> files;
   std::map<std::pair<std::string, DispatchKey>, Entry> entries;
+  std::map<std::string, Handler> sparse;
   std::map<std::string, size_t> counters;
   std::string description;
 };
@@ -41,7 +43,8 @@ Tally& tally(size_t counter) {
 }
 
 DispatchKey key_of(Kind kind) {
-  if (kind == Kind::kRewrite) return DispatchKey::FuncTorchDynamicLayerFrontMode;
+  if (kind == Kind::kRewrite || kind == Kind::kSparse)
+    return DispatchKey::FuncTorchDynamicLayerFrontMode;
   return kind == Kind::kRandom ? DispatchKey::FuncTorchVmapMode : DispatchKey::FuncTorchBatched;
 }
 
@@ -76,8 +79,10 @@ class RuleKernel final : public c10::OperatorKernel {
     Call call(op, keys, *stack, replaced_ ? &*replaced_ : nullptr);
     if (!enabled()) return call.stock();
     if (any_tensor(call.values(), [](const Tensor& tensor) { return !is_dense(tensor); })) {
-      return call.stock();
+      const bool handled = entry_.sparse && !mode_on(Mode::kNoRewrites);
+      return handled ? entry_.sparse(call) : call.stock();
     }
+    if (entry_.kind == Kind::kSparse) return call.stock();
     entry_.kind == Kind::kRewrite ? in_front(call) : at_vmap_level(call);
   }
 
@@ -153,6 +158,10 @@ void Rules::handle(Kind kind, const Handler& handler, std::initializer_list<cons
       registry().description += c10::str(name, "\tabsent\t", file, "\n");
       continue;
     }
+    if (kind == Kind::kSparse) {
+      registry().sparse.emplace(name, handler);
+      continue;
+    }
     auto& counters = registry().counters;
     const Entry entry{kind, handler, file,
                       counters.try_emplace(name, counters.size()).first->second};
@@ -193,6 +202,11 @@ void install_rules() {
     define(rules);
   }
   guard_stock_rules();
+  for (const auto& [name, handler] : registry().sparse) {
+    const Entry alone{Kind::kSparse, nullptr, ""};
+    registry().entries.try_emplace({name, key_of(alone.kind)}, alone).first->second.sparse =
+        handler;
+  }
 
   auto* library =
       new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);

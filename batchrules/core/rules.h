@@ -28,6 +28,8 @@ enum class Kind {
   // In front of every transform, and so above autograd. It works on logical tensors as the user's
   // own code does. Calling its own operator again would recurse.
   kRewrite,
+  // The same, for the calls that have a sparse argument, which no other handler sees.
+  kSparse,
 };
 
 // Operators are named as in torch.ops.aten, with the overload after a dot: "add.Tensor". One that

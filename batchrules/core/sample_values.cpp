@@ -1,9 +1,25 @@
 #include "batchrules/core/sample_values.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "batchrules/core/empty_batch.h"
 #include "batchrules/core/modes.h"
 
 namespace batchrules {
+namespace {
+
+// Reads a few indices on the CPU directly, where five operators would cost more than the caller's
+// own work. A tracer must see those operators, though.
+bool are_plainly_inside(const Tensor& index, const SymInt& low, const SymInt& high) {
+  if (!index.is_cpu() || at::isTensorSubclassLike(index) || index.scalar_type() != at::kLong ||
+      index.is_neg() || !index.is_contiguous() || index.numel() > 4096) {
+    return false;
+  }
+  const std::span values(index.const_data_ptr<int64_t>(), index.numel());
+  return std::ranges::all_of(values, [&](int64_t value) { return low <= value && high > value; });
+}
+
+}  // namespace
 
 void require_all(const Tensor& holds, const std::string& cause) {
   if (on_stand_in()) return;
@@ -12,6 +28,7 @@ void require_all(const Tensor& holds, const std::string& cause) {
 }
 
 void require_indices(const Tensor& index, const SymInt& low, const SymInt& high) {
+  if (are_plainly_inside(innermost_value(index), low, high)) return;
   const Tensor inside = index.ge(low) & index.lt(high);
   try {
     require_all(inside, c10::str("an index is out of range [", low, ", ", high, ")"));

@@ -8,6 +8,10 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+// After functorch's headers, whose own calls it would make ambiguous.
+#include <ATen/LegacyBatchedTensorImpl.h>
+
+#include "batchrules/core/batched.h"
 #include "batchrules/core/releases.h"
 
 namespace batchrules {
@@ -56,15 +60,51 @@ Tensor unwrap_once(const Tensor& tensor) {
   return {};
 }
 
+// Whether the running pass started from one number, as that of torch.func.grad does.
+bool starts_from_a_scalar() {
+  namespace autograd = torch::autograd;
+  thread_local int pass = -1;
+  thread_local bool scalar = false;
+  if (pass == autograd::get_current_graph_task_id()) return scalar;
+  pass = autograd::get_current_graph_task_id();
+  scalar = false;
+  // The root is the one node of the plan to which no edge leads, other than the inputs' own.
+  for (const auto& [node, plan] : *autograd::get_current_graph_task_exec_info()) {
+    if (plan.captures_ || autograd::get_current_graph_task_nodes_in_graph()->contains(node))
+      continue;
+    scalar = node->num_inputs() > 0 && node->input_metadata(0).shape_as_dim_vector().empty();
+  }
+  return scalar;
+}
+
+// Adds the scalars outside the forward graph that these tensors come from. A seed is among them.
+void add_scalar_sources(const Tensors& tensors, torch::autograd::edge_list& edges) {
+  namespace autograd = torch::autograd;
+  std::unordered_set<autograd::Node*> seen;
+  autograd::edge_list open = autograd::collect_next_edges(tensors);
+  while (!open.empty()) {
+    const autograd::Edge edge = std::move(open.back());
+    open.pop_back();
+    auto* node = edge.function.get();
+    if (!node || autograd::get_current_graph_task_nodes_in_graph()->contains(node) ||
+        !seen.insert(node).second)
+      continue;
+    if (node->input_metadata(edge.input_nr).shape_as_dim_vector().empty()) edges.push_back(edge);
+    open.insert(open.end(), node->next_edges().begin(), node->next_edges().end());
+  }
+}
+
 // Whoever differentiates an unrecorded gradient after all gets an error and not a silent zero. The
-// engine skips nodes that lead to nothing it wants, so this one leads to the whole forward graph.
-NodePtr<> refusal_of_this_pass() {
+// engine skips nodes that lead to nothing it wants, so this one leads to the whole forward graph,
+// and to the seed.
+NodePtr<> refusal_of_this_pass(const Tensors& inputs) {
   namespace autograd = torch::autograd;
   thread_local int pass = -1;
   thread_local WeakNodePtr made{NodePtr<>()};
   if (auto node = made.lock(); node && pass == autograd::get_current_graph_task_id()) return node;
 
   autograd::edge_list edges;
+  add_scalar_sources(inputs, edges);
   for (auto* node : *autograd::get_current_graph_task_nodes_in_graph())
     edges.emplace_back(node->getptr(), 0);
   const NodePtr<> node = make_node<autograd::Error>(
@@ -134,9 +174,36 @@ uint64_t batch_levels(const Tensor& tensor) {
   return levels;
 }
 
+uint64_t recording_levels(at::TensorList tensors) {
+  uint64_t levels = 0;
+  for (const auto& tensor : tensors) {
+    for (Tensor at = tensor; at.defined(); at = unwrap_once(at)) {
+      if (at.requires_grad()) levels |= 1ULL << grad_level(at);
+    }
+  }
+  return at::GradMode::is_enabled() ? levels : 0;
+}
+
+bool is_constant(const Tensor& tensor) {
+  for (Tensor at = tensor; at.defined(); at = unwrap_once(at)) {
+    if (at._fw_grad(0).defined()) return false;
+  }
+  return (batch_levels(tensor) | recording_levels(tensor)) == 0;
+}
+
 Tensor innermost_value(const Tensor& tensor) {
   const Tensor below = tensor.defined() ? unwrap_once(tensor) : Tensor();
   return below.defined() ? innermost_value(below) : tensor;
+}
+
+Dims levels_by_dim(const Tensor& tensor) {
+  Dims levels(tensor.dim(), 0);
+  for (Tensor at = tensor; at.defined(); at = unwrap_once(at)) {
+    if (const auto* batched = ft::maybeGetBatchedImpl(at)) {
+      levels.insert(levels.begin() + batched->bdim(), batched->level());
+    }
+  }
+  return levels;
 }
 
 void without_transforms(Action action) {
@@ -208,17 +275,51 @@ Tensors pull_back(TensorFunction function, const Tensors& inputs, const std::vec
   return grads;
 }
 
+Tensors without_old_vmap(TensorFunction function, const Tensors& inputs) {
+  // Its outermost level, if there are several, is the first of a tensor's batch dims.
+  std::optional<int64_t> old_level, size;
+  for (const auto& input : inputs) {
+    const auto* old = input.defined() ? at::maybeGetBatchedImpl(input) : nullptr;
+    if (!old || (old_level && *old_level <= old->bdims()[0].level())) continue;
+    old_level = old->bdims()[0].level();
+    size = old->value().size(old->bdims()[0].dim());
+  }
+  if (!old_level) return function(inputs);
+
+  Tensors values = inputs;
+  std::vector<std::optional<int64_t>> dims(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto* old = inputs[i].defined() ? at::maybeGetBatchedImpl(inputs[i]) : nullptr;
+    if (!old || old->bdims()[0].level() != old_level) continue;
+    values[i] = at::_remove_batch_dim(inputs[i], *old_level, *size, 0);
+    dims[i] = 0;
+  }
+  const auto mapped = [&](Tensors tensors) {
+    ft::initAndPushDynamicLayer(ft::TransformType::Vmap, SymInt(*size), ft::RandomnessType::Error);
+    const auto pop = c10::make_scope_exit([] { ft::popDynamicLayerAndDeleteMetadata(); });
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = wrap_batched(tensors[i], dims[i]);
+    tensors = function(tensors);
+    for (auto& tensor : tensors) tensor = Batched::unwrap(tensor).expanded();
+    return tensors;
+  };
+  Tensors results = without_old_vmap(mapped, values);
+  for (auto& result : results) {
+    if (result.defined()) result = at::addBatchDim(result, *old_level, 0);
+  }
+  return results;
+}
+
 int64_t grad_level(const Tensor& tensor) {
   const auto* wrapper = tensor.defined() ? ft::maybeGetTensorWrapper(tensor) : nullptr;
   return wrapper ? wrapper->level().value_or(0) : 0;
 }
 
-// torch.func.grad asks for a graph and frees the forward one. With the forward graph freed, no
-// later pass at this level could get through a network anyway.
+// torch.func.grad asks for the graph of a scalar's gradient, and frees the forward one. With that
+// freed, a later pass at this level can hardly get through a network anyway.
 bool in_last_backward(int64_t level) {
   return level == current_level() && innermost_is(Transform::kGrad) && at::GradMode::is_enabled() &&
          torch::autograd::get_current_graph_task_id() != -1 &&
-         !torch::autograd::get_current_graph_task_keep_graph();
+         !torch::autograd::get_current_graph_task_keep_graph() && starts_from_a_scalar();
 }
 
 Tensors run_unrecorded(TensorFunction function, const Tensors& inputs) {
@@ -234,7 +335,7 @@ Tensors run_unrecorded(TensorFunction function, const Tensors& inputs) {
     const auto push = c10::make_scope_exit([&] { ft::pushDynamicLayer(std::move(layer)); });
     values = function(values);
   }
-  const auto refusal = refusal_of_this_pass();
+  const auto refusal = refusal_of_this_pass(inputs);
   for (auto& value : values) {
     if (!value.defined()) continue;
     value = ft::makeTensorWrapper(value, innermost());

@@ -1,4 +1,4 @@
-// The stack of running torch.func transforms. Only transforms.cpp sees functorch's private headers.
+// The stack of running torch.func transforms. Only core sees functorch's private headers.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -30,8 +30,15 @@ void rebind(const Tensor& logical, Tensor value);
 
 // Bit n is set if the vmap of level n batches the tensor.
 uint64_t batch_levels(const Tensor& tensor);
+// Bit n is set if level n records what is done with the tensor, and bit 0 if plain autograd does.
+uint64_t recording_levels(at::TensorList tensors);
+// Whether no level batches or differentiates the tensor.
+bool is_constant(const Tensor& tensor);
 // The tensor under every vmap and grad wrapper.
 Tensor innermost_value(const Tensor& tensor);
+
+// For each dimension of that tensor, the level of its vmap, or 0 if it is one of the sample's own.
+Dims levels_by_dim(const Tensor& tensor);
 
 using Action = c10::function_ref<void()>;
 using TensorFunction = c10::function_ref<Tensors(const Tensors&)>;
@@ -48,6 +55,10 @@ void as_user_code(Action action);
 // torch.func.vjp, for the inputs that are `wanted`. Absent cotangents count as zero.
 Tensors pull_back(TensorFunction function, const Tensors& inputs, const std::vector<bool>& wanted,
                   const Tensors& cotangents);
+
+// Runs `function` under torch.func's vmap in place of the older one behind is_grads_batched, which
+// has rules for few operators, if that batches any of the inputs.
+Tensors without_old_vmap(TensorFunction function, const Tensors& inputs);
 
 // The level of the grad transform that wraps the tensor, or 0 if that transform has ended.
 int64_t grad_level(const Tensor& tensor);

@@ -1,5 +1,6 @@
 // Operators that address a tensor as one row of elements, by index or by mask.
-#include "batchrules/core/rules.h"
+#include "batchrules/core/overlap.h"
+#include "batchrules/core/pointwise.h"
 #include "batchrules/core/sample_values.h"
 
 namespace batchrules {
@@ -13,16 +14,49 @@ Tensor positions(const Tensor& self, const Tensor& index) {
   return index.flatten().remainder(count.max(1));
 }
 
+// Those positions as one index for each dimension, for a tensor that flatten() would copy.
+c10::List<std::optional<Tensor>> unravelled(const Tensor& self, const Tensor& places) {
+  c10::List<std::optional<Tensor>> indices;
+  for (int64_t dim = 0; dim < self.dim(); ++dim) {
+    const SymInt stride = product(self.sym_sizes().slice(dim + 1));
+    indices.push_back(places.div(stride, "floor").remainder(self.sym_size(dim)));
+  }
+  return indices;
+}
+
+bool is_one_row(const Tensor& self) { return self.dim() <= 1 || self.is_contiguous(); }
+
 Tensor take(const Tensor& self, const Tensor& index) {
-  return self.flatten().gather(0, positions(self, index)).reshape_as(index);
+  const Tensor places = positions(self, index);
+  return (is_one_row(self) ? self.flatten().gather(0, places)
+                           : self.index(unravelled(self, places)))
+      .reshape_as(index);
+}
+
+Tensor put_values(const Tensor& self, const Tensor& index, const Tensor& source) {
+  RULE_EXPECT(source.sym_numel() == index.sym_numel() && source.dtype() == self.dtype(),
+              "source must have the dtype of self, and an element for each index");
+  return source.flatten();
 }
 
 Tensor put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
-  RULE_EXPECT(source.sym_numel() == index.sym_numel() && source.dtype() == self.dtype(),
-              "source must have the dtype of self, and an element for each index");
-  const Tensor row = self.flatten(), places = positions(self, index), values = source.flatten();
+  const Tensor values = put_values(self, index, source), row = self.flatten(),
+               places = positions(self, index);
   return (accumulate ? row.scatter_add(0, places, values) : row.scatter(0, places, values))
       .reshape_as(self);
+}
+
+void put_(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
+  check_writable(Batched::unwrap(self));
+  check_no_overlap(Call::current());
+  const Tensor values = put_values(self, index, source), places = positions(self, index);
+  if (!is_one_row(self)) {
+    self.index_put_(unravelled(self, places), values, accumulate);
+  } else if (accumulate) {
+    self.view(-1).scatter_add_(0, places, values);
+  } else {
+    self.view(-1).scatter_(0, places, values);
+  }
 }
 
 // The k-th true position takes element k of `source`.
@@ -61,6 +95,7 @@ Tensor nonzero_static(const Tensor& self, const SymInt& size, int64_t fill) {
 RULES(rules) {
   rules.decompose<take>("take");
   rules.decompose<put>("put");
+  rules.decompose<put_>("put_");
   rules.decompose<masked_scatter>("masked_scatter");
   rules.decompose<nonzero_static>("nonzero_static");
 }

@@ -34,9 +34,8 @@ Tensor out_of_place(Call& call, const Tensor& self) {
 }
 
 RULES(rules) {
-  rules.handle(
-      Kind::kDecomposition, by_copy,
-      {"addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "put_", "masked_scatter_", "renorm_"});
+  rules.handle(Kind::kDecomposition, by_copy,
+               {"addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "masked_scatter_", "renorm_"});
   rules.handle(Kind::kRule, Stacked{2}, {"tril_", "triu_"});
   pointwise(rules, {"addcmul_",
                     "addcdiv_",

@@ -128,14 +128,41 @@ Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Sc
   return self.masked_fill(index_mask(self, dim, index), value);
 }
 
-void index_fill_(const Tensor& self, int64_t dim, const Tensor& index, const Scalar& value) {
-  check_writable(Batched::unwrap(self));
-  self.masked_fill_(index_mask(self, dim, index), value);
-}
+// (self, dim, index, value), in place. It writes the slices that are named, and no others.
+void fill_slices_(Call& call) {
+  const IValue destination = call[0];
+  const Batched given = Batched::unwrap(destination.toTensor()), self = given.at_least_1d();
+  const Batched index = Batched::unwrap(call[2].toTensor());
+  const Batched value = call[3].isTensor() ? Batched::unwrap(call[3].toTensor()) : Batched();
+  check_writable(self);
+  RULE_EXPECT(index.dim() <= 1 && index.dtype() == at::kLong,
+              "expected a vector of indices of dtype int64");
+  const bool complex = value.defined() ? value.value.is_complex() : call[3].toScalar().isComplex();
+  RULE_EXPECT((!value.defined() || value.dim() == 0) && (self.value.is_complex() || !complex),
+              "expected a value without dimensions that fits the dtype of self");
+  const int64_t dim = self.physical(call[1].toInt());
+  const Tensor all = self.batch_first();
+  const SymInt count = all.sym_size(dim);
+  require_indices(index.value, -count, count);
 
-void fill_by_mask_(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& value) {
-  check_writable(Batched::unwrap(self));
-  self.copy_(fill_by_mask(self, dim, index, value));
+  Shape shape(all.dim(), 1), sizes = all.sym_sizes().vec();
+  shape[0] = index.batched() ? batch_size() : 1;
+  shape[dim] = sizes[dim] = index.numel();
+  const Tensor places =
+      index.batch_first().remainder(count.max(1)).reshape_symint(shape).expand_symint(sizes);
+  if (!value.defined()) {
+    all.scatter_(dim, places, call[3].toScalar());
+  } else if (may_get_gradient(value.value)) {
+    // The gradient of a scattered value would count an index as often as it is named.
+    const Tensor mask = at::zeros_symint(all.sym_sizes(), all.options().dtype(at::kBool))
+                            .scatter(dim, places, true);
+    all.copy_(at::where(mask, value.aligned(self.dim()).to(all.options()), all));
+  } else {
+    // A copy, since it may be an element of self.
+    all.scatter_(dim, places,
+                 value.aligned(self.dim()).to(all.options(), false, true).expand_symint(sizes));
+  }
+  call.finish({destination});
 }
 
 }  // namespace
@@ -154,9 +181,8 @@ RULES(rules) {
   rules.handle(Kind::kRule, by_slices<add_slices>, {"index_add", "index_add_"});
   rules.handle(Kind::kRule, by_slices<reduce_slices>, {"index_reduce", "index_reduce_"});
   rules.decompose<index_fill>("index_fill.int_Scalar");
-  rules.decompose<index_fill_>("index_fill_.int_Scalar");
   rules.decompose<fill_by_mask>("index_fill.int_Tensor");
-  rules.decompose<fill_by_mask_>("index_fill_.int_Tensor");
+  rules.handle(Kind::kRule, fill_slices_, {"index_fill_.int_Scalar", "index_fill_.int_Tensor"});
 }
 
 }  // namespace batchrules

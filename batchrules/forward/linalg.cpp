@@ -124,14 +124,6 @@ Batched euclidean(const Tensor& a, const Tensor& b) {
       at::_euclidean_dist(Batched::unwrap(a).aligned(rank), Batched::unwrap(b).aligned(rank)));
 }
 
-// [N, D] -> [N (N - 1) / 2]: the upper triangle of all distances, row by row.
-Tensor pdist(const Tensor& self, double p) {
-  RULE_EXPECT(self.dim() == 2, "expected a matrix");
-  const int64_t count = self.size(0), without_matmul = 2;
-  const Tensor pairs = at::triu_indices(count, count, 1, self.options().dtype(at::kLong));
-  return at::_cdist_forward(self, self, p, without_matmul).index({pairs[0], pairs[1]});
-}
-
 }  // namespace
 
 RULES(rules) {
@@ -146,7 +138,6 @@ RULES(rules) {
   rules.add<euclidean>("_euclidean_dist");
   rules.add<cdist>("_cdist_forward");
   rules.handle(Kind::kRule, solve_with_pivots, {"linalg_ldl_solve", "linalg_lu_solve"});
-  rules.decompose<pdist>("_pdist_forward");
   rules.composite({"pdist", "lu_solve", "linalg_tensorsolve", "linalg_cond.p_str",
                    "linalg_matrix_rank", "linalg_pinv.rcond_tensor", "chain_matmul"});
 }

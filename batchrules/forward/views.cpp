@@ -63,9 +63,15 @@ Tensors unsafe_split(const Tensor& self, const Shape& sizes, int64_t dim) {
   return self.split_with_sizes_symint(sizes, dim);
 }
 
+// Handlers see dense tensors only.
+Tensor already_dense(const Tensor& self, std::optional<ScalarType> dtype) {
+  return cast(self, dtype.value_or(self.scalar_type()));
+}
+
 }  // namespace
 
 RULES(rules) {
+  rules.rewrite<already_dense>("to_dense");
   rules.decompose<block_diag>("block_diag");
   rules.decompose<unsafe_split>("unsafe_split_with_sizes");
   rules.composite({"column_stack", "_chunk_cat", "diagflat", "moveaxis.int", "narrow.Tensor",

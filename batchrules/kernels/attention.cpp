@@ -41,7 +41,7 @@ struct Inputs {
 
 // The threads divide the heads of keys.
 bool suits(const Tensor& key, int64_t lanes) {
-  return has_fast_product(key) && lanes * key.size(1) * key.size(2) >= simd::thread_count();
+  return has_fast_product(key) && keeps_threads_busy(lanes * key.size(1) * key.size(2));
 }
 
 }  // namespace

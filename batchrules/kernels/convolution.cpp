@@ -52,8 +52,7 @@ struct Layer {
 
   // Whether vectors do better along the lines of planes than over the output channels.
   bool favours_planes(bool gradient) const {
-    const int64_t vector = simd::path() == simd::Path::kAvx512 ? 16 : 8,
-                  stride = window.stride.back();
+    const int64_t vector = vector_floats(), stride = window.stride.back();
     const int64_t width = output.back() / (transposed ? stride : 1);
     if (!depthwise && 2 * outputs <= vector) return width >= outputs;  // They are fuller there.
     // Otherwise planes save the transposes, which count where an output has few terms. Strides cost
@@ -64,6 +63,22 @@ struct Layer {
     // Each term of a gradient also pays for the end of every line, and for a sum over its vector.
     return terms < 32 && (depthwise ? 4 : 7) * width >= terms * vector &&
            c10::multiply_integers(output) >= 24 * vector;
+  }
+
+  // Whether the kernel would mostly copy or multiply zeros, which PyTorch's skip. The padded copy
+  // may be twice what the filter's size alone asks for, whatever the dilation and the padding. A
+  // transposed filter may be applied at four times the positions that have an input.
+  bool is_mostly_padding() const {
+    double copied = 1, needed = 1, applied = 1, useful = 1;
+    for (size_t d = 0; d < input.size(); ++d) {
+      const int64_t stride = window.stride[d], reach = (filter[d] - 1) * window.dilation[d];
+      copied *=
+          transposed ? (output[d] + reach) / stride + stride : (output[d] - 1) * stride + reach + 1;
+      needed *= std::max(input[d], output[d]) + filter[d];
+      applied *= transposed ? simd::ceil_div(output[d], stride) : 1;
+      useful *= input[d];
+    }
+    return copied > 2 * needed || applied > 4 * useful;
   }
 
   Geometry geometry(bool on_planes) const {
@@ -93,7 +108,10 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const
   const Layer layer(x, channels, sizes, spatial(weight), window, transposed);
   const bool on_planes = !interleaved && !is_interleaved(x) && layer.favours_planes(false);
   // The threads divide the images. Off planes, vectors run over a group's output channels.
-  if (lanes * batch < simd::thread_count() ||
+  // PyTorch's divide an image, but gain from that only with one set of filters.
+  const int64_t images = lanes * batch;
+  if ((weight.size(0) == 1 ? !keeps_threads_busy(images) : images < simd::thread_count()) ||
+      layer.is_mostly_padding() ||
       (!on_planes && groups > 1 && !layer.depthwise && layer.outputs < 8 && weight.size(0) == 1))
     return {};
 
@@ -131,11 +149,14 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const
 Tensor filter_gradient(const Tensor& grad, const Tensor& x, const Window& window,
                        at::IntArrayRef filter) {
   const int64_t lanes = count_lanes({grad, x});
-  if (!suits(x) || lanes == 1) return {};  // The threads divide the lanes.
+  const Layer layer(x, grad.size(2), spatial(grad), filter, window, false);
+  // The threads divide the lanes and their groups, and PyTorch's kernel is half as fast on those.
+  if (!suits(x) || lanes == 1 || 2 * lanes * window.groups < simd::thread_count() ||
+      layer.is_mostly_padding())
+    return {};
   const Tensor input = in_either_layout(x), output = in_either_layout(grad);
   at::DimVector shape{lanes, grad.size(2), x.size(2) / window.groups};
   shape.append(filter.begin(), filter.end());
-  const Layer layer(x, grad.size(2), spatial(grad), filter, window, false);
   const bool on_planes =
       !is_interleaved(input) && !is_interleaved(output) && layer.favours_planes(true);
   // That of a 1 x 1 filter is a product in the result's own order, with vectors over the inputs.

@@ -22,6 +22,16 @@ Tensors channel_norm_backward(const Tensor& grad, const Tensor& x, const Tensor&
                               const Tensor& rstd, const Tensor& weight, int64_t groups, bool frozen,
                               int64_t wanted);
 
+// Along the changes of x, the weight and the bias, any of which may be absent: -> the change of y,
+// and those of the gradients of x and the weight for a fixed `grad`. Bits 0 to 2 ask for them.
+Tensors row_norm_changes(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                         const Tensor& rstd, const Tensor& weight, const Tensor& dx,
+                         const Tensor& dweight, const Tensor& dbias, int64_t dims, int64_t wanted);
+Tensors channel_norm_changes(const Tensor& grad, const Tensor& x, const Tensor& mean,
+                             const Tensor& rstd, const Tensor& weight, const Tensor& dx,
+                             const Tensor& dweight, const Tensor& dbias, int64_t groups,
+                             bool frozen, int64_t wanted);
+
 // x: [L, N, C, *S] and slope: [L, C], or any x and slope: [L, 1].
 Tensors prelu(const Tensor& x, const Tensor& slope);
 Tensors prelu_backward(const Tensor& grad, const Tensor& x, const Tensor& slope, int64_t wanted);

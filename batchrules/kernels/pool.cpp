@@ -23,11 +23,19 @@ Tensors max_pool(const Tensor& x, const std::vector<int64_t>& options, bool ceil
       --a.output;  // It would start in the padding.
     sizes.push_back(a.output);
   }
+  // A pass over a vector of planes, with its transposes, costs as much as four planes of PyTorch's
+  // scalar loop whose windows read each element once.
+  const int64_t planes = x.numel() / plane;
+  int64_t reads = 1;
+  for (int64_t d = 3 - dims; d < 3; ++d) reads *= axes[d].output * axes[d].window;
+  if (rounds(simd::ceil_div(planes, vector_floats())) * (3 * plane + reads) >
+      rounds(planes) * reads)
+    return {};
+
   const Tensor input = as_type(x, at::kFloat);
   const Tensor y = at::empty(sizes, at::kFloat), indices = at::empty(sizes, at::kLong);
-  simd::run(simd::MaxPool{x.numel() / plane, axes[0], axes[1], axes[2],
-                          input.const_data_ptr<float>(), pointer<float>(y),
-                          pointer<int64_t>(indices)});
+  simd::run(simd::MaxPool{planes, axes[0], axes[1], axes[2], input.const_data_ptr<float>(),
+                          pointer<float>(y), pointer<int64_t>(indices)});
   return {as_type(y, x.scalar_type()), indices};
 }
 

@@ -41,8 +41,11 @@ bool product_pays(const Tensor& a, const Tensor& b) {
   const int64_t depth = b.size(1), columns = b.size(2);
   if (depth == 1) return true;
   const bool shared = b.size(0) == 1;
-  // b is packed first, which takes a few rows to repay.
-  if (a.size(1) * (shared ? a.size(0) : 1) < 4 && depth * columns > 2048) return false;
+  // b is packed first, which takes four rows to repay. It takes eight if each lane's b has to be
+  // transposed, comes in several blocks, or fills less than half a vector of AVX-512.
+  const int64_t rows = a.size(1) * (shared ? a.size(0) : 1);
+  const bool dear = !shared && (b.stride(2) != 1 || depth > 384 || columns < 8);
+  if (rows < (dear ? 8 : 4) && (!shared || depth * columns > 2048)) return false;
   // Vectors run over the columns, and a tile has a fixed cost.
   return (columns >= 4 || depth <= 16) && depth * columns > (shared ? 256 : 16);
 }

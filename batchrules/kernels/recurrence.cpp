@@ -2,6 +2,12 @@
 
 namespace batchrules::kernels {
 
+// Each thread packs the weight first, which takes eight rows to repay unless it is small.
+bool recurrence_pays(const Tensor& x, const Tensor& weight) {
+  const int64_t rows = x.size(1) * x.size(2) * (weight.size(0) == 1 ? x.size(0) : 1);
+  return has_fast_product(x) && (rows >= 8 || weight.size(1) * weight.size(2) <= 1 << 17);
+}
+
 Trace<> recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
               const Tensor& bias, Cell cell, bool reverse) {
   const int64_t lanes = gates.size(0), steps = gates.size(1), batch = gates.size(2),

@@ -23,6 +23,9 @@ struct TraceGradients {
   Tensor input_side, state_side, first_h, first_c;
 };
 
+// Whether the steps are faster here than as separate products, for x: [L, T, N, *].
+bool recurrence_pays(const Tensor& x, const Tensor& weight);
+
 // `gates` is what the input adds to each gate. It is contiguous, has all lanes, and is overwritten.
 Trace<> recur(const Tensor& gates, const Tensor& h, const Tensor& c, const Tensor& weight,
               const Tensor& bias, Cell cell, bool reverse);

@@ -3,10 +3,13 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/Half.h>
 #include <c10/util/Type.h>
 
 #include <atomic>
 #include <deque>
+
+#include "batchrules/kernels/simd/norm.h"
 
 namespace batchrules::simd {
 namespace {
@@ -56,6 +59,10 @@ void run_tasks(int64_t count, int64_t cost, void (*body)(const void*, int64_t, i
   const int64_t grain = larger(1, kWorthAThread / larger(cost, 1));
   at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(context, begin, end); });
 }
+
+float from_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
+
+uint16_t to_half(float value) { return c10::Half(value).x; }
 
 void* allocate(size_t bytes) { return c10::alloc_cpu(bytes); }
 

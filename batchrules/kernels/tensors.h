@@ -76,6 +76,15 @@ inline bool fits_float(const Tensor& tensor) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+// The tasks that the busiest thread gets, and the floats of a vector.
+inline int64_t rounds(int64_t tasks) { return simd::ceil_div(tasks, simd::thread_count()); }
+inline int64_t vector_floats() { return 4 << static_cast<int>(simd::path()); }
+
+// Whether so many equal tasks keep the threads busy for four fifths of the time.
+inline bool keeps_threads_busy(int64_t tasks) {
+  return 5 * tasks >= 4 * rounds(tasks) * simd::thread_count();
+}
+
 // Products are ours only in float32, and only with wide vectors: elsewhere BLAS does better.
 inline bool has_fast_product(const Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat && simd::path() != simd::Path::kBaseline;

@@ -121,8 +121,10 @@ const Fused forward(
 }  // namespace
 
 Tensor Heads::scores() const {
-  Tensor scores =
-      at::matmul(widened(query) * scale, widened(for_each_head(key, query)).transpose(-2, -1));
+  // With both scaled, as in PyTorch, autograd keeps neither itself.
+  const double root = std::sqrt(std::abs(scale));
+  Tensor scores = at::matmul(widened(query) * std::copysign(root, scale),
+                             for_each_head(widened(key) * root, query).transpose(-2, -1));
   if (mask.defined()) scores = scores + mask;
   if (!causal) return scores;
   const Tensor later =

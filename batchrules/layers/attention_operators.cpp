@@ -53,6 +53,40 @@ bool is_plain(const Heads& h, bool grouped) {
           (!h.causal && h.mask.dim() >= 2 && at::is_expandable_to(h.mask.sym_sizes(), scores)));
 }
 
+// Whether PyTorch's CPU flash kernel gets a query and a mask of these ranks, where 0 is no mask.
+// Releases differ, so each pair is tried once. Only that kernel keeps the heads inside the rows.
+bool flash_takes_ranks(int64_t rank, int64_t mask_rank) {
+  constexpr int64_t kMost = 5;
+  static std::atomic<int> known[kMost + 1][kMost + 1];  // 0 until tried.
+  if (rank < 3 || rank > kMost || mask_rank > rank) return false;
+  auto& answer = known[rank][mask_rank];
+  if (answer == 0) {
+    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                                 c10::default_excluded_set);
+    const Tensor x = at::zeros(Dims(rank, 2), at::kFloat).transpose(-2, -3);
+    const auto mask =
+        mask_rank ? std::optional(at::zeros(Dims(mask_rank, 2), at::kFloat)) : std::nullopt;
+    answer = at::scaled_dot_product_attention(x, x, x, mask).is_contiguous() ? -1 : 1;
+  }
+  return answer > 0;
+}
+
+// Whether PyTorch gives one sample on the CPU to that kernel, and not to its formula.
+bool loop_takes_flash(const Heads& h) {
+  return h.query.sym_stride(-1) == 1 && h.key.sym_stride(-1) == 1 && h.value.sym_stride(-1) == 1 &&
+         recording_levels(h.mask) == 0 &&
+         flash_takes_ranks(h.query.dim(), h.mask.defined() ? h.mask.dim() : 0);
+}
+
+// Flash attention where the loop has the formula. That keeps only tensors of its own, so the inputs
+// and the output may be overwritten.
+Tensor flash_on_copies(Heads h) {
+  if (recording_levels({h.query, h.key, h.value}) == 0) return h.flash().output;
+  for (Tensor* each : {&h.query, &h.key, &h.value})
+    *each = each->clone(at::MemoryFormat::Contiguous);
+  return h.flash().output.clone();
+}
+
 std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                 const Tensor& mask, double dropout, bool causal,
                                 std::optional<double> scale, bool grouped) {
@@ -77,8 +111,12 @@ std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Te
   if (!flat || !flat->is_regular() || dropout < 0) {
     Call::current().probe();
   } else if (query.is_cpu() && dropout == 0 && at::globalContext().userEnabledFlashSDP()) {
-    const Tensor output = flat->flash().output;
-    return query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
+    // Beside a large mask value a logsumexp loses the log, and with it the formula's gradient.
+    const bool flash = loop_takes_flash(heads);
+    if (flash || !mask.defined() || mask.scalar_type() == at::kBool) {
+      const Tensor output = flash ? flat->flash().output : flash_on_copies(*flat);
+      return query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
+    }
   }
   const Tensor weights = at::_safe_softmax(heads.scores(), -1);
   return heads.attend(dropout > 0 ? at::dropout(weights, dropout, true) : weights);

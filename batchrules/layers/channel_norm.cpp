@@ -3,6 +3,7 @@
 #include "batchrules/core/devices.h"
 #include "batchrules/kernels/norm.h"
 #include "batchrules/layers/channel_norm_views.h"
+#include "batchrules/layers/norm_changes.h"
 
 namespace batchrules {
 namespace {
@@ -178,6 +179,36 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
   }));
 }
 
+template <bool differentiable>
+NormChanges<> changes_of(const NormPullback<>& at, const Affine<>& change, int64_t groups,
+                         bool frozen, NormChanges<bool> wanted) {
+  const Grouping view(at.x, groups);
+  const auto images = [&](const Tensor& each) { return each.defined() ? view.images(each) : each; };
+  const ScalarType wide = statistics_dtype(at.x);
+  const Tensor x = images(at.x);
+  Statistics statistics{
+      view.statistic(cast(at.mean, wide)), view.statistic(cast(at.rstd, wide)), {}};
+  if (differentiable && !frozen) statistics = tied_to(x, statistics, view.reduced());
+  NormChanges<> results = changes_by_formula(
+      images(at.grad), x, statistics, view.parameter(at.weight),
+      {images(change.x), view.parameter(change.weight), view.parameter(change.bias)},
+      frozen ? Dims() : view.reduced(), wanted);
+  if (wanted.y) results.y = view.as_images(results.y);
+  if (wanted.x) results.x = view.as_images(results.x);
+  if (wanted.weight) results.weight = results.weight.sum({1, 4}).flatten(1);
+  return results;
+}
+
+const std::string kChangesArguments =
+    c10::str(kNormChangesTensors, ", int groups, bool frozen, int wanted");
+
+const Fused changes({.name = "channel_norm_changes",
+                     .arguments = kChangesArguments.c_str(),
+                     .outputs = 3,
+                     .kernel = Fused::typed<kernels::channel_norm_changes>,
+                     .portable = Fused::typed<changes_of<false>>,
+                     .primitive = Fused::typed<changes_of<true>>});
+
 const Fused backward(
     {.name = "channel_norm_backward",
      .arguments = "Tensor grad, Tensor x, Tensor mean, Tensor rstd, Tensor? weight, "
@@ -186,17 +217,32 @@ const Fused backward(
      .outputs = 3,
      .kernel = Fused::typed<kernels::channel_norm_backward>,
      .portable = Fused::typed<portable_backward>,
-     .primitive = Fused::typed<primitive_backward>});
+     .primitive = Fused::typed<primitive_backward>,
+     .derivative = [](const Context& saved) { return norm_backward_derivative(saved, changes); },
+     .tangent = [](const Context& saved) { return norm_backward_tangent(saved, changes); }});
+
+bool is_frozen(const Context& saved) { return members<ChannelNorm>(saved.given).known_mean; }
 
 Tensors derivative(const Saved<ChannelNorm, Normalised>& saved) {
-  const auto& [x, weight, bias, known_mean, known_variance] = saved.inputs;
-  return saved.call(backward, saved.grads.y, x, saved.outputs.mean, saved.outputs.rstd, weight,
-                    saved.option<int64_t>("groups"), known_mean.defined(), saved.needs);
+  const NormPullback<> at{saved.grads.y, saved.inputs.x, saved.outputs.mean, saved.outputs.rstd,
+                          saved.inputs.weight};
+  return saved.call(backward, at, saved.option<int64_t>("groups"), is_frozen(saved), saved.needs);
 }
 
-ChannelNorm<bool> keeps(ChannelNorm<bool>) {
-  return {.x = true, .weight = true, .known_mean = true};
+Tensors tangent(const Saved<ChannelNorm, Normalised>& saved) {
+  const Affine<> change{kept_apart(saved.tangents.x, saved), saved.tangents.weight,
+                        saved.tangents.bias};
+  if (std::ranges::none_of(fields(change), &Tensor::defined)) return {Tensor()};
+  const NormPullback<> at{{},
+                          kept_apart(saved.inputs.x, saved),
+                          saved.outputs.mean,
+                          saved.outputs.rstd,
+                          saved.inputs.weight};
+  return {saved.call(changes, at, change, saved.option<int64_t>("groups"), is_frozen(saved),
+                     NormChanges<bool>{.y = true})[0]};
 }
+
+ChannelNorm<bool> keeps(ChannelNorm<bool> needs) { return {.x = true, .weight = needs.x}; }
 
 const Fused forward(
     {.name = "channel_norm",
@@ -209,6 +255,7 @@ const Fused forward(
      .portable = Fused::typed<portable>,
      .primitive = Fused::typed<primitive>,
      .derivative = Fused::derived<derivative>,
+     .tangent = Fused::derived<tangent>,
      .keeps_inputs = Fused::kept<keeps>,
      .keeps_outputs = mask_of(Normalised<bool>{.mean = true, .rstd = true})});
 

@@ -94,13 +94,18 @@ Normalised<> batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bia
 
 Normalised<> instance_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                            const Running& running, double eps) {
-  return with_running(x, weight, bias, running, eps, true);
+  // PyTorch's makes x contiguous and keeps that, so x may be overwritten.
+  const bool copied = recording_levels({x, weight, bias}) != 0 && !x.is_contiguous();
+  return with_running(copied ? x.clone() : x, weight, bias, running, eps, true);
 }
 
 Tensor group(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
              double eps) {
   if (x.sym_numel() == 0) Call::current().probe();  // Releases differ in which sizes may be 0.
-  return group_norm(x, groups, weight, bias, eps).y;
+  // As in PyTorch, it is the copy that is kept, so x may then be overwritten.
+  const bool dense =
+      x.is_contiguous() || ((x.dim() == 4 || x.dim() == 5) && x.movedim(1, -1).is_contiguous());
+  return group_norm(dense ? x : x.contiguous(), groups, weight, bias, eps).y;
 }
 
 template <auto norm>

@@ -1,9 +1,10 @@
 // Convolution in one to three dimensions, plain or transposed.
 #include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
-#include "batchrules/layers/affine.h"
+#include "batchrules/layers/bilinear_layer.h"
 #include "batchrules/layers/convolution_options.h"
 #include "batchrules/layers/convolution_patches.h"
+#include "batchrules/layers/linear.h"
 
 namespace batchrules {
 namespace {
@@ -195,20 +196,21 @@ Affine<> kernel_backward(const Pullback<>& tensors, const ConvolutionOptions& op
 const std::string kBackwardArguments =
     c10::str("Tensor grad, Tensor x, Tensor weight, ", ConvolutionOptions::kSchema, ", int wanted");
 
+const BilinearLayer& layer();
+
 const Fused backward({.name = "convolution_backward",
                       .arguments = kBackwardArguments.c_str(),
                       .outputs = 3,
                       .kernel = Fused::typed<kernel_backward>,
                       .portable = Fused::typed<portable_backward<false>>,
-                      .primitive = Fused::typed<portable_backward<true>>});
+                      .primitive = Fused::typed<portable_backward<true>>,
+                      .derivative = by_formula_of<layer, &BilinearLayer::backward_derivative>,
+                      .tangent = by_formula_of<layer, &BilinearLayer::backward_tangent>});
 
 Tensors derivative(const Saved<Affine>& saved) {
-  constexpr int64_t kImages = 0, kParameter = Rows::kParameter;
-  static const Rows rows{
-      Rows::of(Pullback<int64_t>{.grad = kImages, .x = kImages, .weight = kParameter}),
-      Rows::of(Affine<int64_t>{.x = kImages, .weight = kParameter, .bias = kParameter})};
-  return saved.call_pooled(backward, rows, saved.grads.y, saved.inputs.x, saved.inputs.weight,
-                           saved.option<ConvolutionOptions>("stride"), saved.needs);
+  return saved.call_pooled(backward, layer().rows, saved.grads.y, saved.inputs.x,
+                           saved.inputs.weight, saved.option<ConvolutionOptions>("stride"),
+                           saved.needs);
 }
 
 Affine<bool> keeps(Affine<bool>) { return {.x = true, .weight = true}; }
@@ -222,7 +224,17 @@ const Fused forward({.name = "convolution",
                      .kernel = Fused::typed<kernel>,
                      .portable = Fused::typed<portable>,
                      .derivative = Fused::derived<derivative>,
+                     .tangent = by_formula_of<layer, &BilinearLayer::tangent>,
                      .keeps_inputs = Fused::kept<keeps>});
+
+const BilinearLayer& layer() {
+  constexpr int64_t kImages = 0, kParameter = Rows::kParameter;
+  static const Rows rows{
+      Rows::of(Pullback<int64_t>{.grad = kImages, .x = kImages, .weight = kParameter}),
+      Rows::of(Affine<int64_t>{.x = kImages, .weight = kParameter, .bias = kParameter})};
+  static const BilinearLayer formulas{forward, backward, rows, 1};
+  return formulas;
+}
 
 std::optional<Tensor> convolution(const Tensor& x, const Tensor& weight, const Tensor& bias,
                                   const ConvolutionOptions& given) {
@@ -232,6 +244,8 @@ std::optional<Tensor> convolution(const Tensor& x, const Tensor& weight, const T
     Call::current().probe();
     return std::nullopt;
   }
+  if (const auto zeros = bias.defined() ? std::nullopt : known_zeros(x, weight, *shape))
+    return zeros;
   // Some of PyTorch's kernels refuse a bias of another dtype, and the others cast it.
   const bool mixed = bias.defined() && bias.scalar_type() != x.scalar_type();
   if (mixed) Call::current().probe();

@@ -5,7 +5,7 @@
 #include "batchrules/core/devices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/norm.h"
-#include "batchrules/layers/norm_formula.h"
+#include "batchrules/layers/norm_changes.h"
 
 namespace batchrules {
 namespace {
@@ -124,6 +124,29 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
   return grads;
 }
 
+template <bool differentiable>
+NormChanges<> changes_of(const NormPullback<>& at, const Affine<>& change, int64_t dims,
+                         NormChanges<bool> wanted) {
+  const int64_t rank = at.x.dim();
+  const Dims row = dim_range(rank - dims, rank);
+  const Statistics saved = widened(at.x, at.mean, at.rstd);
+  NormChanges<> results = changes_by_formula(
+      at.grad, at.x, differentiable ? tied_to(at.x, saved, row) : saved, over_rows(at.weight, rank),
+      {change.x, over_rows(change.weight, rank), over_rows(change.bias, rank)}, row, wanted);
+  if (wanted.weight)
+    results.weight = sum_over(results.weight, dim_range(1, rank - dims), statistics_dtype(at.x));
+  return results;
+}
+
+const std::string kChangesArguments = c10::str(kNormChangesTensors, ", int dims, int wanted");
+
+const Fused changes({.name = "row_norm_changes",
+                     .arguments = kChangesArguments.c_str(),
+                     .outputs = 3,
+                     .kernel = Fused::typed<kernels::row_norm_changes>,
+                     .portable = Fused::typed<changes_of<false>>,
+                     .primitive = Fused::typed<changes_of<true>>});
+
 const Fused backward(
     {.name = "row_norm_backward",
      .arguments =
@@ -131,14 +154,28 @@ const Fused backward(
      .outputs = 3,
      .kernel = Fused::typed<kernels::row_norm_backward>,
      .portable = Fused::typed<portable_backward>,
-     .primitive = Fused::typed<primitive_backward>});
+     .primitive = Fused::typed<primitive_backward>,
+     .derivative = [](const Context& saved) { return norm_backward_derivative(saved, changes); },
+     .tangent = [](const Context& saved) { return norm_backward_tangent(saved, changes); }});
 
 Tensors derivative(const Saved<Affine, Normalised>& saved) {
   return saved.call(backward, saved.grads.y, saved.inputs.x, saved.outputs.mean, saved.outputs.rstd,
                     saved.inputs.weight, saved.option<int64_t>("dims"), saved.needs);
 }
 
-Affine<bool> keeps(Affine<bool>) { return {.x = true, .weight = true}; }
+Tensors tangent(const Saved<Affine, Normalised>& saved) {
+  const NormPullback<> at{{},
+                          kept_apart(saved.inputs.x, saved),
+                          saved.outputs.mean,
+                          saved.outputs.rstd,
+                          saved.inputs.weight};
+  const Affine<> change{kept_apart(saved.tangents.x, saved), saved.tangents.weight,
+                        saved.tangents.bias};
+  return {saved.call(changes, at, change, saved.option<int64_t>("dims"),
+                     NormChanges<bool>{.y = true})[0]};
+}
+
+Affine<bool> keeps(Affine<bool> needs) { return {.x = true, .weight = needs.x}; }
 
 const Fused forward(
     {.name = "row_norm",
@@ -149,6 +186,7 @@ const Fused forward(
      .portable = Fused::typed<portable>,
      .primitive = Fused::typed<primitive>,
      .derivative = Fused::derived<derivative>,
+     .tangent = Fused::derived<tangent>,
      .keeps_inputs = Fused::kept<keeps>,
      .keeps_outputs = mask_of(Normalised<bool>{.mean = true, .rstd = true})});
 
@@ -174,7 +212,10 @@ std::optional<Tensor> rms_norm(const Tensor& x, const Shape& row, const Tensor& 
                                std::optional<double> eps) {
   if (x.is_complex() || (weight.defined() && weight.is_complex())) return std::nullopt;
   const double least = x.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
-  return row_norm(x, row, weight, {}, false, eps.value_or(least)).y;
+  // PyTorch's formula keeps x itself only for x's own gradient, and not if it has to widen it.
+  const uint64_t kept = x.itemsize() < 4 ? 0 : recording_levels(x);
+  const bool copied = (recording_levels({x, weight}) & ~kept) != 0 && x.is_cpu();
+  return row_norm(copied ? x.clone() : x, row, weight, {}, false, eps.value_or(least)).y;
 }
 
 Normalised<> native_layer_norm(const Tensor& x, const Shape& row, const Tensor& weight,

@@ -2,7 +2,7 @@
 
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/product.h"
-#include "batchrules/layers/affine.h"
+#include "batchrules/layers/bilinear_layer.h"
 
 namespace batchrules {
 namespace {
@@ -35,19 +35,20 @@ Affine<> backward_pass(const Tensor& grad, const Tensor& x, const Tensor& weight
   return grads;
 }
 
+const BilinearLayer& layer();
+
 const Fused backward({.name = "linear_backward",
                       .arguments = "Tensor grad, Tensor? x, Tensor? weight, int wanted",
                       .outputs = 3,
                       .kernel = Fused::typed<backward_pass<fastest_product>>,
-                      .portable = Fused::typed<backward_pass<portable_product>>});
+                      .portable = Fused::typed<backward_pass<portable_product>>,
+                      .derivative = by_formula_of<layer, &BilinearLayer::backward_derivative>,
+                      .tangent = by_formula_of<layer, &BilinearLayer::backward_tangent>});
 
 Tensors derivative(const Saved<Affine>& saved) {
-  constexpr int64_t kRows = Rows::kAnyLeading, kParameter = Rows::kParameter;
-  static const Rows rows{
-      Rows::of(Pullback<int64_t>{.grad = kRows, .x = kRows, .weight = kParameter}),
-      Rows::of(Affine<int64_t>{.x = kRows, .weight = kParameter, .bias = kParameter})};
-  return saved.call_pooled(backward, rows, saved.grads.y, saved.inputs.x, saved.inputs.weight,
-                           saved.needs);
+  if (saved.outlets.weight) saved.outlets.weight(saved.grads.y, saved.inputs.x);
+  return saved.call_pooled(backward, layer().rows, saved.grads.y, saved.inputs.x,
+                           saved.inputs.weight, saved.needs);
 }
 
 // Each of x and the weight is read only for the other's gradient.
@@ -59,13 +60,37 @@ const Fused forward({.name = "linear",
                      .kernel = Fused::typed<forward_pass<fastest_product>>,
                      .portable = Fused::typed<forward_pass<portable_product>>,
                      .derivative = Fused::derived<derivative>,
-                     .keeps_inputs = Fused::kept<keeps>});
+                     .tangent = by_formula_of<layer, &BilinearLayer::tangent>,
+                     .keeps_inputs = Fused::kept<keeps>,
+                     .factored = mask_of(Affine<bool>{.weight = true})});
+
+const BilinearLayer& layer() {
+  constexpr int64_t kRows = Rows::kAnyLeading, kParameter = Rows::kParameter;
+  static const Rows rows{
+      Rows::of(Pullback<int64_t>{.grad = kRows, .x = kRows, .weight = kParameter}),
+      Rows::of(Affine<int64_t>{.x = kRows, .weight = kParameter, .bias = kParameter})};
+  static const BilinearLayer formulas{forward, backward, rows, -1};
+  return formulas;
+}
+
+// Whether [*, K] can be viewed as a matrix.
+bool rows_fold(const Tensor& x) {
+  std::optional<SymInt> step;
+  for (int64_t dim = x.dim() - 2; dim >= 0; --dim) {
+    if (x.sym_size(dim) == 1) continue;
+    if (step && x.sym_stride(dim) != *step) return false;
+    step = x.sym_stride(dim) * x.sym_size(dim);
+  }
+  return true;
+}
 
 // Caught above autograd: one graph node and one backward call, where PyTorch has a transpose, two
 // views, a product and a sum.
 std::optional<Tensor> linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (count_transforms(Transform::kVmap) == 0) return std::nullopt;
-  if (const auto y = regular_linear(x, weight, bias)) return y;
+  // Where PyTorch has to copy the rows, it keeps the copy, and x may be overwritten.
+  const bool copied = recording_levels(weight) != 0 && x.dim() > 2 && !rows_fold(x);
+  if (const auto y = regular_linear(copied ? x.contiguous() : x, weight, bias)) return y;
   // To the product of a strided input PyTorch adds the bias in place, in any dtype that fits.
   if (bias.defined() && bias.scalar_type() != x.scalar_type() && x.dim() != 2 &&
       !x.is_contiguous()) {
@@ -120,6 +145,13 @@ std::optional<Tensor> regular_linear(const Tensor& x, const Tensor& weight, cons
 
 Tensor lane_products(const Tensor& a, const Tensor& b) {
   return forward.call({a, b.transpose(1, 2), IValue()}, /*in_lanes=*/true)[0];
+}
+
+std::optional<Tensor> known_zeros(const Tensor& a, const Tensor& b, c10::SymIntArrayRef sizes) {
+  if (!innermost_value(a)._is_zerotensor() && !innermost_value(b)._is_zerotensor())
+    return std::nullopt;
+  // Batched as the product would be, since a tangent may be written in place later.
+  return (a.new_zeros({}) + b.new_zeros({})).new_zeros_symint(sizes);
 }
 
 RULES(rules) { rules.rewrite<linear>("linear"); }

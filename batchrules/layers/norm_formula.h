@@ -30,6 +30,14 @@ Statistics tied_to(const Tensor& x, const Statistics& saved, const Dims& dims);
 Tensor pull_back_standardise(const Tensor& grad, const Tensor& normal, const Statistics& statistics,
                              const Dims& dims);
 
+// For a tangent formula. PyTorch's keep only tensors of their own for a backward pass through the
+// tangent, so x and its tangent may be overwritten.
+inline Tensor kept_apart(const Tensor& tensor, const Context& saved) {
+  const bool kept =
+      (recording_levels(saved.input_list) | recording_levels(saved.tangent_list)) != 0;
+  return kept && tensor.defined() ? tensor.clone() : tensor;
+}
+
 // With no dimensions to sum, at::sum would sum them all.
 inline Tensor sum_over(const Tensor& tensor, const Dims& dims, ScalarType dtype) {
   return dims.empty() ? tensor.to(dtype, false, /*copy=*/true) : tensor.sum(dims, false, dtype);

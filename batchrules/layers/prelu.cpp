@@ -65,13 +65,24 @@ Tensors derivative(const Saved<Prelu>& saved) {
   return saved.call(backward, saved.grads.y, saved.inputs, saved.needs);
 }
 
+// The slope of x is the same in both directions, and the slopes act on its negative part.
+Tensors tangent(const Saved<Prelu>& saved) {
+  const Tensor x = kept_apart(saved.inputs.x, saved), dx = kept_apart(saved.tangents.x, saved),
+               &dslope = saved.tangents.slope;
+  return {sum_of(dx.defined()
+                     ? saved.call(backward, dx, x, saved.inputs.slope, Prelu<bool>{.x = true})[0]
+                     : dx,
+                 dslope.defined() ? saved.call(saved.forward, x.clamp_max(0), dslope)[0] : dslope)};
+}
+
 const Fused forward({.name = "prelu",
                      .arguments = "Tensor x, Tensor slope",
                      .outputs = 1,
                      .kernel = Fused::typed<kernels::prelu>,
                      .portable = Fused::typed<portable>,
                      .primitive = Fused::typed<primitive>,
-                     .derivative = Fused::derived<derivative>});
+                     .derivative = Fused::derived<derivative>,
+                     .tangent = Fused::derived<tangent>});
 
 Tensor prelu(const Tensor& x, const Tensor& slope) {
   const SymInt count = slope.sym_numel();

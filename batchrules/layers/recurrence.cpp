@@ -4,6 +4,14 @@
 #include "batchrules/layers/recurrence_steps.h"
 
 namespace batchrules {
+
+// The backward operator's last results, if it is asked for them: the left factors of the gradients
+// of the three weights.
+template <class T = Tensor>
+struct LeftFactors {
+  T w_ih{}, w_hh{}, w_hr{};
+};
+
 namespace {
 
 using Wanted = RecurrenceInputs<bool>;
@@ -13,7 +21,7 @@ constexpr const char* kInputs =
     "w_hr";
 
 bool suits_kernel(const Recurrence& r) {
-  return kernels::has_fast_product(r.x) && !r.w_hr.defined();
+  return kernels::recurrence_pays(r.x, r.w_hh) && !r.w_hr.defined();
 }
 
 template <bool fused>
@@ -31,10 +39,15 @@ Tensors kernel(const RecurrenceInputs<>& inputs, int64_t cell, bool reverse) {
   return listed(kernels::recur(gates, r.h, r.c, r.w_hh, r.b_hh, r.cell, r.reverse));
 }
 
+// An LSTM's output before its projection.
+Tensor unprojected(const Trace<>& trace) {
+  return trace.gates.chunk(4, -1)[3] * trace.inner.tanh();
+}
+
 // Each weight's gradient is one product over all steps. From here on, a trace's y, last_h and
 // last_c hold their gradients.
-RecurrenceInputs<> finish(const Recurrence& r, const Trace<>& trace, Wanted wanted,
-                          const StepGradients& found, Product multiply) {
+Tensors finish(const Recurrence& r, const Trace<>& trace, Wanted wanted, bool factors,
+               const StepGradients& found, Product multiply) {
   const auto outer = [&](const Tensor& grad, const Tensor& input) {
     return multiply(as_rows(grad).transpose(1, 2), as_rows(input), {});
   };
@@ -50,43 +63,47 @@ RecurrenceInputs<> finish(const Recurrence& r, const Trace<>& trace, Wanted want
   if (wanted.b_hh)
     grads.b_hh =
         wanted.b_ih && r.cell != Cell::kGru ? grads.b_ih.clone() : as_rows(found.state_side).sum(1);
-  if (wanted.w_hr)
-    grads.w_hr = outer(found.projected, trace.gates.chunk(4, 3)[3] * trace.inner.tanh());
-  return grads;
+  if (wanted.w_hr) grads.w_hr = outer(found.projected, unprojected(trace));
+  Tensors results = listed(grads);
+  const LeftFactors<> left{found.input_side, found.state_side, found.projected};
+  for (const auto& each : fields(left)) results.push_back(factors ? each : Tensor());
+  return results;
 }
 
-RecurrenceInputs<> portable_backward(const RecurrenceInputs<>& inputs, const Trace<>& trace,
-                                     int64_t cell, bool reverse, Wanted wanted) {
+Tensors portable_backward(const RecurrenceInputs<>& inputs, const Trace<>& trace, int64_t cell,
+                          bool reverse, Wanted wanted, bool factors) {
   const Recurrence r{inputs, Cell(cell), reverse};
-  return finish(r, trace, wanted, pull_back_steps(r, trace, true), portable_product);
+  return finish(r, trace, wanted, factors, pull_back_steps(r, trace, true, wanted.h),
+                portable_product);
 }
 
 // The saved trace is a constant to autograd, so it is computed again from the inputs.
-RecurrenceInputs<> primitive_backward(const RecurrenceInputs<>& inputs, const Trace<>& trace,
-                                      int64_t cell, bool reverse, Wanted wanted) {
+Tensors primitive_backward(const RecurrenceInputs<>& inputs, const Trace<>& trace, int64_t cell,
+                           bool reverse, Wanted wanted, bool factors) {
   const Recurrence r{inputs, Cell(cell), reverse};
   Trace<> again = run_steps(r, false);
   std::tie(again.y, again.last_h, again.last_c) = std::tie(trace.y, trace.last_h, trace.last_c);
-  return finish(r, again, wanted, pull_back_steps(r, again, false), portable_product);
+  return finish(r, again, wanted, factors, pull_back_steps(r, again, false, wanted.h),
+                portable_product);
 }
 
 Tensors kernel_backward(const RecurrenceInputs<>& inputs, const Trace<>& trace, int64_t cell,
-                        bool reverse, Wanted wanted) {
+                        bool reverse, Wanted wanted, bool factors) {
   const Recurrence r{inputs, Cell(cell), reverse};
   if (!suits_kernel(r)) return {};
-  return listed(finish(r, trace, wanted,
-                       {kernels::recur_backward(trace, r.c, r.w_hh, r.cell, r.reverse), {}},
-                       fastest_product));
+  return finish(r, trace, wanted, factors,
+                {kernels::recur_backward(trace, r.c, r.w_hh, r.cell, r.reverse), {}},
+                fastest_product);
 }
 
 const std::string kBackwardArguments =
     c10::str(kInputs,
              ", Tensor? grad_y, Tensor? grad_h, Tensor? grad_c, Tensor gates, Tensor previous, "
-             "Tensor? inner, int cell, bool reverse, int wanted");
+             "Tensor? inner, int cell, bool reverse, int wanted, bool factors");
 
 const Fused backward({.name = "recurrence_backward",
                       .arguments = kBackwardArguments.c_str(),
-                      .outputs = kFields<RecurrenceInputs>,
+                      .outputs = kFields<RecurrenceInputs> + kFields<LeftFactors>,
                       .kernel = Fused::typed<kernel_backward>,
                       .portable = Fused::typed<portable_backward>,
                       .primitive = Fused::typed<primitive_backward>});
@@ -107,11 +124,22 @@ Tensors derivative(const Saved<RecurrenceInputs, Trace>& saved) {
                                       .gates = kSequence,
                                       .previous = kSequence,
                                       .inner = kSequence};
-  static const Rows rows{Rows::of(kInputRows, kTraceRows), Rows::of(kInputRows)};
+  static const Rows rows{
+      Rows::of(kInputRows, kTraceRows),
+      Rows::of(kInputRows, LeftFactors<int64_t>{kSequence, kSequence, kSequence})};
   const auto &grads = saved.grads, &kept = saved.outputs;
   const Trace<> trace{grads.y, grads.last_h, grads.last_c, kept.gates, kept.previous, kept.inner};
-  return saved.call_pooled(backward, rows, saved.inputs, trace, saved.option<int64_t>("cell"),
-                           saved.option<bool>("reverse"), saved.needs);
+  const auto& outlets = saved.outlets;
+  const bool factors = outlets.w_ih || outlets.w_hh || outlets.w_hr;
+  const Tensors results =
+      saved.call_pooled(backward, rows, saved.inputs, trace, saved.option<int64_t>("cell"),
+                        saved.option<bool>("reverse"), saved.needs, factors);
+  const auto left =
+      named<LeftFactors>({results.begin() + kFields<RecurrenceInputs>, results.end()});
+  if (outlets.w_ih) outlets.w_ih(left.w_ih, saved.inputs.x);
+  if (outlets.w_hh) outlets.w_hh(left.w_hh, kept.previous);
+  if (outlets.w_hr) outlets.w_hr(left.w_hr, unprojected(kept));
+  return results;
 }
 
 const std::string kArguments = c10::str(kInputs, ", int cell, bool reverse");
@@ -125,12 +153,21 @@ const Fused forward({.name = "recurrence",
                      .primitive = Fused::typed<by_steps<false>>,
                      .derivative = Fused::derived<derivative>,
                      .keeps_outputs = mask_of(Trace<bool>{
-                         .gates = true, .previous = true, .inner = true})});
+                         .gates = true, .previous = true, .inner = true}),
+                     .factored = mask_of(Wanted{.w_ih = true, .w_hh = true, .w_hr = true})});
 
 }  // namespace
 
 Trace<> Recurrence::run() const {
-  const RecurrenceInputs<>& inputs = *this;
+  // The node keeps all its inputs. PyTorch's steps keep x or h only for its weight's gradient, and
+  // may keep a contiguous copy. The others may be overwritten.
+  RecurrenceInputs<> inputs = *this;
+  const uint64_t levels = recording_levels(listed(inputs));
+  for (auto [input, weight] : {std::pair(&inputs.x, w_ih), std::pair(&inputs.h, w_hh)}) {
+    if (levels != 0 && (levels != recording_levels(weight) || !input->is_contiguous())) {
+      *input = input->clone(at::MemoryFormat::Contiguous);
+    }
+  }
   return named<Trace>(forward(inputs, static_cast<int64_t>(cell), reverse));
 }
 

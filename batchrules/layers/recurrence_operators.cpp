@@ -256,9 +256,39 @@ Tensors one_step(Arguments arguments, Cell cell) {
   return {results.last_h, results.last_c};
 }
 
+// oneDNN's LSTM layer, for batched cotangents of a forward pass that ran outside every transform.
+// Its workspace is opaque, so the layer runs again, once for all of them. The first arguments, and
+// the results, are x, the two weights, the two biases, h and c.
+void onednn_backward(Call& call) {
+  if (!any_tensor(call.values(), [](const Tensor& each) { return batch_levels(each) != 0; }))
+    return call.stock();
+  const Arguments arguments{call.values()};
+  const bool biased = arguments["has_biases"].toBool(), reverse = arguments["reverse"].toBool();
+  Tensors inputs, cotangents;
+  for (const auto& value : call.values().first(call.schema().returns().size()))
+    inputs.push_back(value.toTensor());
+  RULE_CHECK(inputs[0].dim() == 3, "expected an input of 3 dimensions, but got ", inputs[0].dim());
+  const ScalarType wide = at::toOpMathType(inputs[0].scalar_type());
+  for (const char* name : {"grad_output", "grad_hy", "grad_cy"})
+    cotangents.push_back(cast(arguments.tensor(name), wide));
+  const auto layer = [&](const Tensors& tensors) {
+    auto next = tensors.begin();
+    const auto take = [&](bool present = true) {
+      const Tensor& tensor = *next++;
+      return present ? cast(tensor, wide) : Tensor();
+    };
+    const Tensor x = take(), w_ih = take(), w_hh = take(), b_ih = take(biased), b_hh = take(biased),
+                 h = take(), c = take();
+    return listed(run_checked({{x, h, c, w_ih, w_hh, b_ih, b_hh}, Cell::kLstm, reverse}));
+  };
+  const Tensors grads = pull_back(layer, inputs, std::vector(inputs.size(), true), cotangents);
+  call.finish({grads.begin(), grads.end()});
+}
+
 }  // namespace
 
 RULES(rules) {
+  rules.handle(Kind::kRewrite, onednn_backward, {"mkldnn_rnn_layer_backward"});
   const std::pair<const char*, Cell> cells[] = {{"lstm", Cell::kLstm},
                                                 {"gru", Cell::kGru},
                                                 {"rnn_tanh", Cell::kTanh},

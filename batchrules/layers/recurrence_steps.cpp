@@ -58,10 +58,6 @@ bool has_fused_cell(const Recurrence& r) {
          has_kernel(lstm ? "aten::_thnn_fused_lstm_cell" : "aten::_thnn_fused_gru_cell", r.x);
 }
 
-Tensor plus(const Tensor& a, const Tensor& b) {
-  return a.defined() && b.defined() ? a + b : a.defined() ? a : b;
-}
-
 // What the forward steps carry and collect.
 struct Forward {
   Forward(const Recurrence& r, bool fused)
@@ -71,7 +67,7 @@ struct Forward {
         h(steps.rows(r.h)),
         c(steps.rows(r.c)) {
     // Only a GRU keeps the two sides apart.
-    const Tensor bias = r.cell == Cell::kGru ? r.b_ih : plus(r.b_ih, r.b_hh);
+    const Tensor bias = r.cell == Cell::kGru ? r.b_ih : sum_of(r.b_ih, r.b_hh);
     const Tensor added = portable_product(as_rows(r.x), r.w_ih.transpose(1, 2), bias);
     inputs = steps.split(added.unflatten_symint(1, r.x.sym_sizes().slice(1, 2)), fused);
   }
@@ -150,30 +146,33 @@ Trace<> plain_steps(Forward& f) {
 
 // What the backward steps carry: the gradients of h and of c.
 struct Backward {
-  Backward(const Recurrence& r, const Trace<>& t)
+  Backward(const Recurrence& r, const Trace<>& t, bool wants_h)
       : r(r),
         t(t),
         steps(r, count_lanes({r.c, r.w_hh, r.w_hr, t.y, t.last_h, t.last_c, t.gates}), true),
         count(t.gates.sym_size(1).guard_int(__FILE__, __LINE__)),
+        wants_h(wants_h),
         from_y(t.y.defined() ? steps.split(t.y) : Tensors(count)) {
     const auto or_zeros = [&](const Tensor& grad, const Tensor& like) {
       if (grad.defined() || !like.defined()) return grad;
       return steps.rows(at::zeros_symint(concat({1}, like.sym_sizes().slice(1)), like.options()));
     };
-    h = or_zeros(plus(steps.rows(t.last_h), from_y[0]), r.h).contiguous();
+    h = or_zeros(sum_of(steps.rows(t.last_h), from_y[0]), r.h).contiguous();
     c = or_zeros(steps.rows(t.last_c), r.c);
     from_y.emplace_back();  // Nothing comes before the first step.
   }
 
   // From step `i` to the one before it, whose output has a gradient of its own.
   void retreat(int64_t i, const Tensor& state_side, const Tensor& direct = {}) {
-    h = steps.times(state_side, r.w_hh, plus(direct, from_y[i + 1]));
+    h = i + 1 == count && !wants_h ? Tensor()
+                                   : steps.times(state_side, r.w_hh, sum_of(direct, from_y[i + 1]));
   }
 
   const Recurrence& r;
   const Trace<>& t;
   const Steps steps;
   const int64_t count;
+  const bool wants_h;  // The gradient of the first state.
   Tensors from_y;
   Tensor h, c;
 };
@@ -275,9 +274,9 @@ Trace<> run_steps(const Recurrence& r, bool fused) {
   return r.cell == Cell::kGru ? gru_steps(f, fused) : plain_steps(f);
 }
 
-StepGradients pull_back_steps(const Recurrence& r, const Trace<>& trace, bool fused) {
+StepGradients pull_back_steps(const Recurrence& r, const Trace<>& trace, bool fused, bool wants_h) {
   fused = fused && has_fused_cell(r);
-  Backward b(r, trace);
+  Backward b(r, trace, wants_h);
   if (r.cell == Cell::kLstm) return lstm_gradients(b, fused);
   if (r.cell == Cell::kGru) return fused ? fused_gru_gradients(b) : gru_gradients(b);
   return plain_gradients(b);

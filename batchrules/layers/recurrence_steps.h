@@ -12,6 +12,6 @@ struct StepGradients : kernels::TraceGradients {
 // With `fused`, a step uses the device's fused cell if it has one. That has no second derivative.
 Trace<> run_steps(const Recurrence& r, bool fused);
 // The trace's y, last_h and last_c hold their gradients, which may be absent.
-StepGradients pull_back_steps(const Recurrence& r, const Trace<>& trace, bool fused);
+StepGradients pull_back_steps(const Recurrence& r, const Trace<>& trace, bool fused, bool wants_h);
 
 }  // namespace batchrules

@@ -6,6 +6,12 @@
 #include "batchrules/core/rules.h"
 
 namespace batchrules {
+
+template <class T = Tensor>
+struct Slope {
+  T grad{}, x{};
+};
+
 namespace {
 
 Tensors portable(const Tensor& x, bool mish) { return {mish ? at::mish(x) : at::silu(x)}; }
@@ -16,6 +22,36 @@ Tensors portable_backward(const Tensor& grad, const Tensor& x, bool mish) {
   // With one x for all lanes, its slope is computed once.
   if (x.sym_size(0) != lanes) return {grad * backward(at::ones_like(x), x)};
   return {backward(expand_lanes(grad, lanes), x)};
+}
+
+// grad * change * the activation's second derivative, where x is the only thing that has changed.
+Tensor curved(const Saved<Slope>& saved, const Tensor& change) {
+  const auto& [grad, x] = saved.inputs;
+  const Tensor wide = cast(x, at::toOpMathType(x.scalar_type())), sigmoid = wide.sigmoid();
+  // The activation is x * gate(x), with gate'' = gate' * bend.
+  const bool mish = saved.option<bool>("mish");
+  const Tensor gate = mish ? at::softplus(wide).tanh() : sigmoid;
+  const Tensor bend = mish ? at::addcmul(1 - sigmoid, gate, sigmoid, -2) : at::rsub(sigmoid, 1, 2);
+  const Tensor factor = wide * bend + 2;
+  const Tensor second =
+      mish ? at::tanh_backward(factor * sigmoid, gate) : at::sigmoid_backward(factor, gate);
+  return cast(second * grad * change, x.scalar_type());
+}
+
+// The backward operator is linear in grad, and its Jacobians are diagonal.
+Tensor sloped(const Saved<Slope>& saved, const Tensor& change) {
+  return saved.call(saved.forward, change, saved.inputs.x, saved.option<bool>("mish"))[0];
+}
+
+Slope<> backward_derivative(const Saved<Slope>& saved) {
+  return {saved.needs.grad ? sloped(saved, saved.grads.y) : Tensor(),
+          saved.needs.x ? curved(saved, saved.grads.y) : Tensor()};
+}
+
+Tensors backward_tangent(const Saved<Slope>& saved) {
+  const auto& [dgrad, dx] = saved.tangents;
+  return {sum_of(dgrad.defined() ? sloped(saved, dgrad) : dgrad,
+                 dx.defined() ? curved(saved, dx) : dx)};
 }
 
 Tensors primitive_backward(const Tensor& grad, const Tensor& x, bool mish) {
@@ -29,17 +65,24 @@ const Fused backward({.name = "silu_mish_backward",
                       .arguments = "Tensor grad, Tensor x, bool mish",
                       .outputs = 1,
                       .portable = Fused::typed<portable_backward>,
-                      .primitive = Fused::typed<primitive_backward>});
+                      .primitive = Fused::typed<primitive_backward>,
+                      .derivative = Fused::derived<backward_derivative>,
+                      .tangent = Fused::derived<backward_tangent>});
 
 Tensors derivative(const Saved<Input>& saved) {
   return saved.call(backward, saved.grads.y, saved.inputs.x, saved.option<bool>("mish"));
+}
+
+Tensors tangent(const Saved<Input>& saved) {
+  return saved.call(backward, saved.tangents.x, saved.inputs.x, saved.option<bool>("mish"));
 }
 
 const Fused forward({.name = "silu_mish",
                      .arguments = "Tensor x, bool mish",
                      .outputs = 1,
                      .portable = Fused::typed<portable>,
-                     .derivative = Fused::derived<derivative>});
+                     .derivative = Fused::derived<derivative>,
+                     .tangent = Fused::derived<tangent>});
 
 bool is_recorded(const Tensor& x) {
   return x.is_floating_point() && x.requires_grad() && at::GradMode::is_enabled();

@@ -59,8 +59,12 @@ INLINE void for_scores(const Scores& p, const Task& task, int64_t head, int64_t 
   const float* mask = p.mask.data ? p.mask.at(task.lane, task.item, head, row) : nullptr;
   const float scale = p.scale;
   for_vectors<float>(visible(p, row), [&](int64_t j, auto part) INLINED {
-    const Floats scores = load(products + j, part) * scale;
-    body(j, part, mask ? scores + load(mask + j, part) : scores);
+    Floats scores = load(products + j, part) * scale;
+    if (mask) scores += load(mask + j, part);
+    // Both passes must round alike. Fused into what follows, a large score would miss its
+    // logsumexp.
+    asm("" : "+m"(scores));
+    body(j, part, scores);
   });
 }
 

@@ -22,17 +22,17 @@ const T* own_channels(const Slab<T>& slab, const Lanes<T>& values) {
 
 // y = (x - centre) * scale + shift. The variance is summed around a first estimate of the mean, so
 // a large mean costs no accuracy.
-template <class T>
-void normalise(const ChannelNorm<T>& p, const Slab<T>& slab) {
+template <class S, class T>
+void normalise(const ChannelNorm<S, T>& p, const Slab<T>& slab) {
   const int64_t group = p.images.group;
-  const T *x = p.x[slab.lane], *weight = own_channels(slab, p.weight),
-          *bias = own_channels(slab, p.bias);
+  const S* x = p.x[slab.lane];
+  const T *weight = own_channels(slab, p.weight), *bias = own_channels(slab, p.bias);
   const T *known_mean = own_channels(slab, p.known_mean),
           *known_variance = own_channels(slab, p.known_variance);
   T *centre = slab.coefficients(0), *scale = slab.coefficients(1), *shift = slab.coefficients(2);
 
   // The passes that find their data in cache fetch what comes next, so memory is never idle.
-  T* y = slab.output(p.y);
+  S* y = slab.output(p.y);
   const int64_t span = slab.span();
 
   if (known_mean) {
@@ -72,15 +72,16 @@ void normalise(const ChannelNorm<T>& p, const Slab<T>& slab) {
 
 // grad_x = grad * scale + (x - centre) * slope + shift, where the last two come from the sums that
 // also give the parameter gradients.
-template <class T>
-void pull_back(const ChannelNormBackward<T>& p, const Slab<T>& slab) {
+template <class S, class T>
+void pull_back(const ChannelNormBackward<S, T>& p, const Slab<T>& slab) {
   const int64_t group = p.images.group,
                 first_group = (slab.set * p.images.channels + slab.start) / group;
-  const T *grad = p.grad[slab.lane], *x = p.x[slab.lane], *weight = own_channels(slab, p.weight);
+  const S *grad = p.grad[slab.lane], *x = p.x[slab.lane];
+  const T* weight = own_channels(slab, p.weight);
   const T *mean = p.mean[slab.lane] + first_group, *rstd = p.rstd[slab.lane] + first_group;
   T *centre = slab.coefficients(0), *scale = slab.coefficients(1);
   T *slope = slab.coefficients(2), *shift = slab.coefficients(3);
-  T* grad_x = p.grad_x ? slab.output(p.grad_x) : nullptr;
+  S* grad_x = p.grad_x ? slab.output(p.grad_x) : nullptr;
 
   for (int64_t g = 0, c = 0; c < slab.channels; ++g) {
     for (int64_t i = 0; i < group; ++i, ++c) {
@@ -88,7 +89,7 @@ void pull_back(const ChannelNormBackward<T>& p, const Slab<T>& slab) {
       scale[c] = weight ? rstd[g] * weight[c] : rstd[g];
     }
   }
-  T* at_once = p.frozen ? grad_x : nullptr;
+  S* at_once = p.frozen ? grad_x : nullptr;
   slab.sum([&](auto at) INLINED {
     const Vec<T> g = at.get(grad);
     if (at_once) at.put(at_once, g * at.of(scale));
@@ -115,23 +116,19 @@ void pull_back(const ChannelNormBackward<T>& p, const Slab<T>& slab) {
   });
 }
 
-template <class T>
-void forward(const ChannelNorm<T>& p) {
+template <class S, class T>
+void forward(const ChannelNorm<S, T>& p) {
   for_slabs<T>(p.images, [&](const Slab<T>& slab) { normalise(p, slab); });
 }
 
-template <class T>
-void backward(const ChannelNormBackward<T>& p) {
+template <class S, class T>
+void backward(const ChannelNormBackward<S, T>& p) {
   for_slabs<T>(p.images, [&](const Slab<T>& slab) { pull_back(p, slab); });
 }
 
 }  // namespace
 
-// clang-format off
-template <> void solve(const ChannelNorm<float>& p) { forward(p); }
-template <> void solve(const ChannelNorm<double>& p) { forward(p); }
-template <> void solve(const ChannelNormBackward<float>& p) { backward(p); }
-template <> void solve(const ChannelNormBackward<double>& p) { backward(p); }
-// clang-format on
+SOLVE_IN_ALL_TYPES(ChannelNorm, forward)
+SOLVE_IN_ALL_TYPES(ChannelNormBackward, backward)
 
 }  // namespace batchrules::simd::BATCHRULES_ISA

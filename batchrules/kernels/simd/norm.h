@@ -1,25 +1,61 @@
 // Normalisation and PReLU. Null stands for an absent input or an unwanted output.
 #pragma once
 
+#include <type_traits>
+
 #include "batchrules/kernels/simd/support.h"
 
 namespace batchrules::simd {
 
-// Layer norm, or RMS norm where there is no mean. x: [lanes, rows, width].
-template <class T>
+// Activations are stored as S. All else, and the arithmetic, is in T: float for these two.
+enum class BFloat16 : uint16_t {};
+enum class Half : uint16_t {};
+template <class S>
+using Real = std::conditional_t<sizeof(S) == 2, float, S>;
+
+// For processors that do not convert.
+float from_half(uint16_t bits);
+uint16_t to_half(float value);
+
+// Layer norm, or RMS norm where there is no mean. x: [lanes, rows, width]. The parameters are
+// [period, width], and the rows take turns with them.
+template <class S, class T = Real<S>>
 struct RowNorm {
-  int64_t lanes, rows, width;
+  int64_t lanes, rows, width, period;
   double eps;
-  Lanes<T> x, weight, bias;
-  T *y, *mean, *rstd;
+  Lanes<S> x;
+  Lanes<T> weight, bias;
+  S* y;
+  T *mean, *rstd, *variance;
 };
 
-// A lane's rows are cut into `chunks`, and the parameter gradients are [lanes, chunks, width].
-template <class T>
+// A lane's rows are cut into `chunks`. The parameter gradients are [lanes, chunks, period, width].
+template <class S, class T = Real<S>>
 struct RowNormBackward {
-  int64_t lanes, rows, width, chunks;
-  Lanes<T> grad, x, mean, rstd, weight;
-  T *grad_x, *grad_weight, *grad_bias;
+  int64_t lanes, rows, width, period, chunks;
+  Lanes<S> grad{}, x{};
+  Lanes<T> mean{}, rstd{}, weight{};
+  S* grad_x{};
+  T *grad_weight{}, *grad_bias{};
+};
+
+// The second-order terms of a norm, along a change of x, the weight and the bias: the change of y,
+// and for a fixed `grad` those of the gradients of x and the weight. With n the normalised x,
+// s = grad * weight and P(v) = rstd * (v - mean(v) - n * mean(v * n)), they are
+//
+//   y       weight * P(dx) + n * dweight + dbias
+//   x       P(grad * dweight) - rstd * (n * mean(dx * P(s)) + mean(s * n) * P(dx) + mean(dx * n) *
+//   P(s)) weight  the sum of grad * P(dx)
+template <class S, class T = Real<S>>
+struct Changes {
+  Lanes<S> of_x;
+  Lanes<T> of_weight, of_bias;
+  S* y;  // The other two go where the backward problem puts its gradients.
+};
+
+template <class S>
+struct RowNormChanges : RowNormBackward<S> {
+  Changes<S> changes;
 };
 
 // Activations of shape [lanes, batch, channels, size], or [lanes, batch, size, channels] if
@@ -33,35 +69,47 @@ struct Images {
 };
 
 // Statistics are [lanes, sets, channels / group], and are given if `known_mean` is.
-template <class T>
+template <class S, class T = Real<S>>
 struct ChannelNorm {
   Images images;
   double eps;
-  Lanes<T> x, weight, bias, known_mean, known_variance;
-  T *y, *mean, *rstd, *variance;
+  Lanes<S> x;
+  Lanes<T> weight, bias, known_mean, known_variance;
+  S* y;
+  T *mean, *rstd, *variance;
 };
 
 // The parameter gradients are [lanes, sets, channels].
-template <class T>
+template <class S, class T = Real<S>>
 struct ChannelNormBackward {
   Images images;
   bool frozen;  // The statistics do not depend on x.
-  Lanes<T> grad, x, mean, rstd, weight;
-  T *grad_x, *grad_weight, *grad_bias;
+  Lanes<S> grad{}, x{};
+  Lanes<T> mean{}, rstd{}, weight{};
+  S* grad_x{};
+  T *grad_weight{}, *grad_bias{};
 };
 
-template <class T>
+template <class S>
+struct ChannelNormChanges : ChannelNormBackward<S> {
+  Changes<S> changes;
+};
+
+template <class S, class T = Real<S>>
 struct Prelu {
   Images images;
-  Lanes<T> x, slope;
-  T* y;
+  Lanes<S> x;
+  Lanes<T> slope;
+  S* y;
 };
 
-template <class T>
+template <class S, class T = Real<S>>
 struct PreluBackward {
   Images images;
-  Lanes<T> grad, x, slope;
-  T *grad_x, *grad_slope;
+  Lanes<S> grad, x;
+  Lanes<T> slope;
+  S* grad_x;
+  T* grad_slope;
 };
 
 }  // namespace batchrules::simd

@@ -3,11 +3,12 @@
 namespace batchrules::simd::BATCHRULES_ISA {
 namespace {
 
-template <class T>
-void forward(const Prelu<T>& p) {
+template <class S, class T>
+void forward(const Prelu<S, T>& p) {
   for_slabs<T>(p.images, [&](const Slab<T>& slab) {
-    const T *x = p.x[slab.lane], *slope = p.slope[slab.lane] + slab.start;
-    T* y = slab.output(p.y);
+    const S* x = p.x[slab.lane];
+    const T* slope = p.slope[slab.lane] + slab.start;
+    S* y = slab.output(p.y);
     slab.each([&](auto at) INLINED {
       const Vec<T> value = at.get(x);
       at.put(y, value > 0 ? value : value * at.of(slope));
@@ -15,12 +16,12 @@ void forward(const Prelu<T>& p) {
   });
 }
 
-template <class T>
-void backward(const PreluBackward<T>& p) {
+template <class S, class T>
+void backward(const PreluBackward<S, T>& p) {
   for_slabs<T>(p.images, [&](const Slab<T>& slab) {
-    const T *grad = p.grad[slab.lane], *x = p.x[slab.lane],
-            *slope = p.slope[slab.lane] + slab.start;
-    T* grad_x = p.grad_x ? slab.output(p.grad_x) : nullptr;
+    const S *grad = p.grad[slab.lane], *x = p.x[slab.lane];
+    const T* slope = p.slope[slab.lane] + slab.start;
+    S* grad_x = p.grad_x ? slab.output(p.grad_x) : nullptr;
     slab.sum([&](auto at) INLINED {
       const Vec<T> g = at.get(grad), value = at.get(x);
       if (grad_x) at.put(grad_x, value > 0 ? g : g * at.of(slope));
@@ -34,11 +35,7 @@ void backward(const PreluBackward<T>& p) {
 
 }  // namespace
 
-// clang-format off
-template <> void solve(const Prelu<float>& p) { forward(p); }
-template <> void solve(const Prelu<double>& p) { forward(p); }
-template <> void solve(const PreluBackward<float>& p) { backward(p); }
-template <> void solve(const PreluBackward<double>& p) { backward(p); }
-// clang-format on
+SOLVE_IN_ALL_TYPES(Prelu, forward)
+SOLVE_IN_ALL_TYPES(PreluBackward, backward)
 
 }  // namespace batchrules::simd::BATCHRULES_ISA

@@ -1,8 +1,7 @@
 // Loops over images with one coefficient a channel, written once for both memory layouts.
 #pragma once
 
-#include "batchrules/kernels/simd/norm.h"
-#include "batchrules/kernels/simd/vector.h"
+#include "batchrules/kernels/simd/narrow.h"
 
 namespace batchrules::simd::BATCHRULES_ISA {
 
@@ -12,9 +11,9 @@ struct Place {
   int64_t offset, channel;
   Use use;
 
-  INLINE Vec<T> get(const T* data) const { return load(data + offset, use); }
-  INLINE void put(T* data, Vec<T> value) const { store(data + offset, value, use); }
-  INLINE void expect(const T* data, int64_t ahead = 0) const { prefetch(data, offset + ahead); }
+  INLINE Vec<T> get(const auto* data) const { return load(data + offset, use); }
+  INLINE void put(auto* data, Vec<T> value) const { store(data + offset, value, use); }
+  INLINE void expect(const auto* data, int64_t ahead = 0) const { prefetch(data, offset + ahead); }
   // From an array with one value for each channel of the slab.
   INLINE Vec<T> of(const T* values) const {
     return Interleaved ? load(values + channel, use) : splat(values[channel]);
@@ -27,14 +26,16 @@ template <class T>
 struct Slab {
   const Images& images;
   int64_t lane, set, start, channels;  // The channels are start, ..., start + channels - 1.
-  T* work;                             // Room for 4 arrays of coefficients.
-  Sums* sums;                          // One a channel, which sum() fills.
+  T* work;     // Room for 8 arrays of coefficients. sum() overwrites the last four.
+  Sums* sums;  // Room for 3 a channel. sum() fills the first array.
 
   T* coefficients(int index) const { return work + index * channels; }
   // Where this slab's channels, or groups, start in a [lanes, sets, ...] array.
   int64_t channel_index() const { return (lane * images.sets() + set) * images.channels + start; }
   int64_t group_index() const { return channel_index() / images.group; }
-  T* output(T* data) const { return data + lane * images.batch * images.channels * images.size; }
+  auto* output(auto* data) const {
+    return data + lane * images.batch * images.channels * images.size;
+  }
   // How far on the next slab usually is.
   int64_t span() const { return channels * images.size; }
   double group_size() const { return double(images.group) * count() * images.size; }
@@ -128,8 +129,8 @@ void for_slabs(const Images& images, const Body& body) {
   const int64_t width = smaller(round_up(wish, images.group), images.channels);
   const int64_t slabs = ceil_div(images.channels, width);
   parallel_for(sets * slabs, width * per_channel, [&](int64_t begin, int64_t end) {
-    const Scratch<T> work(6 * width);  // sum_columns takes the last two arrays.
-    const Scratch<Sums> sums(width);
+    const Scratch<T> work(8 * width);
+    const Scratch<Sums> sums(3 * width);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t set = task / slabs, start = task % slabs * width;
       body(Slab<T>{images, set / images.sets(), set % images.sets(), start,

@@ -35,6 +35,10 @@ using Vec = typename VectorOf<T>::type;
 template <class T>
 constexpr int kWidth = kBytes / sizeof(T);
 
+// What a vector holds. narrow.h has the types that are widened on their way in.
+template <class T>
+concept Element = sizeof(T) >= 4;
+
 using Floats = Vec<float>;
 constexpr int kFloats = kWidth<float>;
 constexpr int64_t kLine = 64 / sizeof(float);  // The floats of a cache line.
@@ -57,12 +61,12 @@ INLINE auto in_use(Part part) {
   return index < part.count;
 }
 
-template <class T>
+template <Element T>
 INLINE Vec<T> load(const T* from, Whole = {}) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
 }
 
-template <class T>
+template <Element T>
 INLINE void store(T* to, Vec<T> value, Whole = {}) {
   *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
 }
@@ -89,7 +93,7 @@ INLINE void store(double* to, Vec<double> value, Part part) {
 }
 #else
 // The elements not in use are zero.
-template <class T>
+template <Element T>
 INLINE Vec<T> load(const T* from, Part part) {
   if (part.count == kWidth<T>) return load(from);
   Vec<T> value{};
@@ -97,7 +101,7 @@ INLINE Vec<T> load(const T* from, Part part) {
   return value;
 }
 
-template <class T>
+template <Element T>
 INLINE void store(T* to, Vec<T> value, Part part) {
   if (part.count == kWidth<T>) return store(to, value);
   for (int i = 0; i < part.count; ++i) to[i] = value[i];

@@ -34,6 +34,15 @@ def _cdist(op: Any, grad: Tensor, a: Tensor, b: Tensor, p: float) -> Any:
     return op(grad.contiguous(), a, b, p, torch.cdist(a, b, p).contiguous())
 
 
+def _contiguous(op: Any, x: Tensor, p: float) -> Any:
+    return op(x.contiguous(), p)
+
+
+def _twice(op: Any, a: Tensor) -> Any:
+    """Under two derivatives, where the rule takes over."""
+    return torch.func.jvp(lambda a: torch.func.vjp(op, a)[0], (a.clone(),), (a.mT,))
+
+
 def _pdist(op: Any, grad: Tensor, x: Tensor, p: float) -> Any:
     return op(grad, x.contiguous(), p, torch.pdist(x, p).contiguous())
 
@@ -119,8 +128,10 @@ SAMPLES: Table = {
     "_cdist_backward": [S(T(2, 4, 5), T(4, 2), T(2, 5, 2), p).via(_cdist) for p in (2.0, 1.5)],
     "pdist": [S(T(4, 2)), S(T(5, 4), 1.5), S(T(4)).rejected()],
     "_pdist_forward": [
-        S(T(4, 2), p).via(lambda op, x, p: op(x.contiguous(), p)) for p in (2.0, 1.0)
+        S(T(19, 6), p).via(_contiguous).reaches("Distances", "DistancesBackward")
+        for p in (2.0, 1.0, torch.inf)
     ],
+    "det linalg_det": [S(T(2, 3, 3).map(lambda a: a / 4 + torch.eye(3))).via(_twice), S(T(2, 3)).rejected()],
     "_pdist_backward": [S(T(6), T(4, 2), p).via(_pdist) for p in (2.0, 1.5)],
     "stft": [S(T(2, 12), 4, 2, 4, Pos(4), return_complex=True).via(_real)],
     "stft.center": [S(T(12), 4, 2, 4, Pos(4), return_complex=True).via(_real)],

@@ -14,6 +14,11 @@ X = T(2, 4, 5)
 ALL = [True, True, True]
 
 
+def _pushed(op: Any, x: Tensor, *rest: Any) -> Any:
+    """In forward mode, which reaches the kernel of the second-order terms."""
+    return torch.func.jvp(lambda x: op(x, *rest), (x.clone(),), (x.sin(),))[1]
+
+
 def W(*shape: int) -> Spec:
     return T(*shape).param()
 
@@ -116,6 +121,7 @@ def _batch_raw(mask: list[bool]) -> Sample:
 # With a bias and no weight, PyTorch's second derivative is wrong. Finite differences check ours.
 LAYER = [
     S(T(2, 5), [5], W(5), W(5), EPS).reaches("RowNorm", "RowNormBackward"),
+    S(T(2, 5), [5], W(5), W(5), EPS).via(_pushed).reaches("RowNormChanges").only(check="kernels"),
     S(T(2, 3, 4, 5), [4, 5], W(4, 5), None, EPS),
     S(T(4, 19), [19], None, W(19), EPS).unless(check="grad(grad)"),
     S(T(6), [6], None, None, EPS),
@@ -161,7 +167,9 @@ SAMPLES: Table = {
         S(T(2, 5), T(2, 5), [5], W(2, 1), Var(2, 1), W(4), W(5), ALL).rejected(),
     ],
     "group_norm": [
-        S(X, 2, W(4), W(4), EPS).reaches("ChannelNorm", "ChannelNormBackward"),
+        S(X, 2, W(4), W(4), EPS),
+        S(T(2, 4, 17), 2, W(4), W(4), EPS).reaches("ChannelNorm", "ChannelNormBackward"),
+        S(T(2, 4, 17), 2, W(4), W(4), EPS).via(_pushed).reaches("ChannelNormChanges").only(check="kernels"),
         S(T(1, 6, 3, 3), 3, W(6), None, EPS),
         S(T(2, 4, 2, 2, 2), 4, None, W(4), EPS),
         S(T(3, 4), 1, None, None, EPS),

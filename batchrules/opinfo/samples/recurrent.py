@@ -71,6 +71,28 @@ def cell(kind: str, bias: bool = True) -> Sample:
     return S(T(ROWS, FEATURES), [h, h] if kind == "lstm" else h, *parameters)
 
 
+def onednn_backward(bias: bool, reverse: bool) -> Sample:
+    """Batched cotangents of one forward pass, which all samples share."""
+
+    def after_forward(op: Any, *cotangents: Tensor) -> Any:
+        x, h, c, *parameters = (each.to(cotangents[0]) for each in given)
+        with torch.enable_grad():  # Else there is no workspace.
+            *results, workspace = torch.mkldnn_rnn_layer(
+                x, *parameters, h, c, reverse, [], 2, HIDDEN, 1, bias, False, False, True
+            )
+        options = (reverse, 2, HIDDEN, 1, bias, True, False, [], False, workspace)
+        grads = op(x, *parameters, h, c, *results, *cotangents, *options)
+        return grads if bias else (*grads[:3], *grads[5:])
+
+    gates, state = GATES["lstm"] * HIDDEN, (ROWS, HIDDEN)
+    shapes = [(STEPS, ROWS, FEATURES), state, state, (gates, FEATURES), (gates, HIDDEN)]
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randn(shape, generator=generator) / 2 for shape in shapes]
+    given += [torch.randn(gates, generator=generator) * bias for _ in range(2)]
+    sample = S(T(STEPS, *state), T(*state), T(*state)).via(after_forward)
+    return sample.no_grad().only(dtype="float32", check=["vmap", "ran", "nested", "nan"])
+
+
 def with_bad_input(sample: Sample, *shape: int) -> Sample:
     # In other dtypes, eager LSTM goes to oneDNN, which checks nothing and overruns its buffers.
     return replace(sample, args=(T(*shape), *sample.args[1:])).rejected().only(dtype="float64")
@@ -105,5 +127,6 @@ SAMPLES: Table = {
         ]
         for kind in GATES
     },
+    "mkldnn_rnn_layer_backward": [onednn_backward(True, False), onednn_backward(False, True)],
     **{f"{kind}_cell": cells(kind) for kind in GATES},
 }

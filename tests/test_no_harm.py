@@ -1,0 +1,212 @@
+"""Programs that work in PyTorch still work, and give the same, with the rules on."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_loop import assert_like_loop, loop
+from torch import nn, randn
+from torch.func import grad, jvp, vmap
+from torch.testing import assert_close
+
+import batchrules
+
+attention = F.scaled_dot_product_attention
+
+
+def assert_as_without(run):
+    with batchrules.disabled():
+        expected = run()
+    assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+# Each maps [4, 4, 4] to the same shape.
+LAYERS = {
+    "linear": partial(nn.Linear, 4, 4),
+    "convolution": partial(nn.Conv1d, 4, 4, 3, padding=1),
+    "layer norm": partial(nn.LayerNorm, 4),
+    "rms norm": partial(nn.RMSNorm, 4),
+    "group norm": partial(nn.GroupNorm, 2, 4),
+    "instance norm": partial(nn.InstanceNorm1d, 4, affine=True),
+    "batch norm": lambda: nn.BatchNorm1d(4).eval(),
+    "prelu": partial(nn.PReLU, 4),
+    "silu": nn.SiLU,
+    "max pool": partial(nn.MaxPool2d, 3, 1, 1),
+    "gru": partial(nn.GRU, 4, 4),
+    "attention": lambda: lambda x: attention(x, x, x),
+}
+layers = pytest.mark.parametrize("name", LAYERS)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear", "group norm", "instance norm", "gru", "attention", "frozen gru"]
+)
+def test_a_strided_input_may_be_overwritten(name):
+    layer = LAYERS[name.removeprefix("frozen ")]()
+    if name == "frozen gru":
+        layer.requires_grad_(False)
+
+    def f(x, add):
+        x = x.exp() + 0
+        x = x if name == "frozen gru" else x.transpose(0, 2)
+        return add(x, first(layer(x))).cos().sum()
+
+    batch = randn(3, 4, 4, 4, requires_grad=True)
+    run = lambda mapper, add: torch.autograd.grad(mapper(partial(f, add=add))(batch).sum(), batch)
+    assert_close(run(vmap, torch.Tensor.add_), run(loop, torch.add), rtol=1e-4, atol=1e-4)
+
+
+def test_rms_norm_lets_a_constant_input_be_overwritten():
+    def f(weight, x):
+        x = x.clone()
+        return x.add_(F.rms_norm(x, (4,), weight)).cos().sum()
+
+    assert_as_without(partial(grad(f), randn(4), randn(3, 4)))
+
+
+@pytest.mark.parametrize("name", ["layer norm", "instance norm", "prelu"])
+def test_an_input_may_be_overwritten_before_its_tangent_is_differentiated(name):
+    layer = LAYERS[name]()
+
+    def f(x):
+        x = x * 2
+        return x.add_(layer(x))
+
+    x, direction = randn(2, 4, 4, 4)
+    pushed = lambda f: grad(lambda v: jvp(f, (x,), (v,))[1].cos().sum())(direction)
+    assert_close(pushed(f), pushed(lambda x: x * 2 + layer(x * 2)))
+
+
+@pytest.mark.parametrize("learned_bias", [False, True])
+def test_the_output_of_attention_may_be_overwritten(learned_bias):
+    x = randn(1, 2, 5, 8) if learned_bias else randn(5, 8)
+    f = lambda x, bias: attention(x, x, x, bias if learned_bias else None).mul_(2).cos().sum()
+    assert_as_without(partial(grad(f, (0, 1)), x, randn(5, 5)))
+
+
+def test_running_statistics_may_be_updated_before_the_backward_pass():
+    def f(x, updated):
+        statistics = x.new_zeros(4), x.new_ones(4)
+        frozen = F.batch_norm(x, *statistics)
+        trained = F.batch_norm(x, *(statistics if updated else (None, None)), training=True)
+        return (frozen * trained).cos().sum()
+
+    x = randn(6, 4)
+    assert_close(grad(f)(x, True), grad(f)(x, False))
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask_shape"), [((1, 2, 5, 8), (2, 5, 5)), ((2, 5, 8), (5, 5)), ((5, 8), (5, 5))]
+)
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
+def test_rows_that_a_finite_mask_hides(shape, mask_shape, hidden):
+    mask = torch.zeros(mask_shape)
+    mask[..., 3:, :] = hidden
+    f = lambda x: attention(x, x.cos(), x.exp(), mask).cos().sum()
+    assert_like_loop(grad(f), randn(3, *shape))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_shut_gate_is_exactly_shut(kind):
+    layer = kind(1, 1, bias=False)
+    weight = torch.full_like(layer.weight_ih_l0, -1)
+    f = lambda w, x: torch.func.functional_call(layer, {"weight_ih_l0": w}, x)[0].sum() * 1000
+    assert not vmap(grad(f), (None, 0))(weight, torch.full((2, 1, 1, 1), 2e38)).any()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a: torch.addmm(a, a, a, alpha=2**-8),
+        lambda a: torch.addmm(a, a, -a, beta=200, alpha=0.5),
+        lambda a: torch.baddbmm(a, a[None], a[None], beta=0, alpha=2**-8),
+        lambda a: torch.addbmm(a, a[None], a[None], alpha=2**-8),
+        lambda a: torch.addmv(a[0], a, a[0], alpha=2**-8),
+        lambda a: torch.addr(a, a[0], a[0], alpha=2**-8),
+    ],
+)
+def test_a_half_product_is_scaled_before_it_is_rounded(f):
+    a = torch.full((2, 3, 3), 256.0)
+    assert_close(vmap(f)(a.half()), vmap(f)(a).half())
+
+
+@pytest.mark.parametrize("name", ["linear", "convolution", "layer norm", "prelu"])
+def test_a_gradient_is_differentiated_by_its_seed(name):
+    layer = LAYERS[name]().requires_grad_(False)
+
+    def f(x):
+        seed = x.detach().cos().add(x * 0)
+        (pulled,) = torch.autograd.grad(layer(x) + x, x, seed, False, create_graph=True)
+        return (torch.autograd.grad(pulled, seed, x.detach())[0] * x).sum()
+
+    assert_as_without(partial(vmap(grad(f)), randn(3, 4, 4, 4)))
+
+
+def test_an_unrecorded_gradient_refuses_a_derivative_by_a_scalar_seed():
+    weight = randn(4, 4)
+
+    def f(x):
+        seed = x.sum() * 0 + 1
+        loss = (F.linear(x, weight) + x).sum()
+        (pulled,) = torch.autograd.grad(loss, x, seed, False, create_graph=True)
+        return torch.autograd.grad(pulled.sum(), seed)[0] * x.sum()
+
+    with pytest.raises(RuntimeError, match="Pass retain_graph=True"):
+        vmap(grad(f))(randn(3, 4))
+
+
+def mapped_over(name, x, mapper=vmap):
+    torch.manual_seed(1)
+    layer = LAYERS[name]()
+    parameters = list(layer.parameters()) if isinstance(layer, nn.Module) else []
+    return mapper(lambda x: first(layer(x)))(x), [x, *parameters]
+
+
+@layers
+def test_batched_cotangents_of_ordinary_autograd(name):
+    x, seeds = randn(3, 4, 4, 4, requires_grad=True), randn(2, 3, 4, 4, 4)
+    found = torch.autograd.grad(*mapped_over(name, x), seeds, is_grads_batched=True)
+    expected = loop(lambda seed: torch.autograd.grad(*mapped_over(name, x, loop), seed))(seeds)
+    assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["linear", "convolution", "group norm"])
+def test_compiled_autograd(name):
+    """The second call finds the first one's graph."""
+    torch._dynamo.reset()
+    for _ in range(2):
+        x = randn(3, 4, 4, 4, requires_grad=True)
+        y, leaves = mapped_over(name, x)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            y.cos().sum().backward()
+        y, others = mapped_over(name, x, loop)
+        expected = torch.autograd.grad(y.cos().sum(), others)
+        assert_close([leaf.grad for leaf in leaves], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak resident memory")
+def test_scratch_memory_does_not_grow_with_an_option():
+    """Padded as its options say, each image would take more than 500 MB."""
+    code = """
+import resource, torch, batchrules, torch.nn.functional as F
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+x, w = torch.randn(2, 1, 16, 4, 4), torch.randn(16, 16, 3, 3)
+def run(layer):
+    torch.vmap(torch.func.grad(lambda w, x: layer(x, w).sum(), (0, 1)), (None, 0))(w, x)
+run(F.conv2d)
+before = peak()
+run(lambda x, w: F.conv2d(x, w, padding=1500, dilation=1500))
+run(lambda x, w: F.conv2d(x, w, padding=1500, stride=1500))
+run(lambda x, w: F.conv_transpose2d(x, w, padding=1500, dilation=1500))
+print(peak() - before)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert int(done.stdout) < 250
