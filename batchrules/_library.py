@@ -5,23 +5,28 @@ import enum
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from batchrules import _cache, _torch
 from batchrules._build import BuildError, Torch
 
-WarningCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+_OPERATORS = torch.library.Library("batchrules", "FRAGMENT")
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_install": (ctypes.c_char_p, []),
     "batchrules_set_enabled": (None, [ctypes.c_int]),
     "batchrules_enabled": (ctypes.c_int, []),
     "batchrules_set_mode": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
-    "batchrules_listen": (ctypes.c_void_p, [WarningCallback]),
-    "batchrules_stop_listening": (None, [ctypes.c_void_p]),
+    "batchrules_watch": (ctypes.c_void_p, [ctypes.c_void_p]),
+    "batchrules_life": (ctypes.c_void_p, []),
+    "batchrules_forget_life": (None, [ctypes.c_void_p]),
+    "batchrules_survivors": (ctypes.c_int64, [ctypes.c_void_p]),
+    "batchrules_is_survivor": (ctypes.c_int, [ctypes.c_void_p, ctypes.c_void_p]),
     "batchrules_rules": (ctypes.c_char_p, []),
     "batchrules_calls": (ctypes.c_int64, [ctypes.c_char_p]),
     "batchrules_deferrals": (ctypes.c_int64, [ctypes.c_char_p]),
@@ -90,24 +95,24 @@ def is_loaded() -> bool:
 
 
 @contextmanager
-def mode(which: Mode, on: bool = True) -> Iterator[None]:
-    """Sets one of this thread's switches for the length of a block."""
+def mode(which: Mode, on: bool = True) -> Iterator[bool]:
+    """Sets one of this thread's switches inside a block, and gives its earlier setting."""
     set_mode = load().batchrules_set_mode
     before = set_mode(which, on)
     try:
-        yield
+        yield bool(before)
     finally:
         set_mode(which, before)
 
 
-@contextmanager
-def listening(takes: object) -> Iterator[None]:
-    """Offers a `WarningCallback` this thread's C++ warnings that would bypass Python."""
-    listener = load().batchrules_listen(takes)
-    try:
-        yield
-    finally:
-        load().batchrules_stop_listening(listener)
+def is_on(which: Mode) -> bool:
+    with mode(which) as before:
+        return before
+
+
+def define(schema: str, function: Callable[..., None]) -> None:
+    """An operator by which the C++ code calls Python."""
+    _OPERATORS.impl(_OPERATORS.define(schema), function, "CompositeExplicitAutograd")
 
 
 def _described() -> list[Registration]:

@@ -1,16 +1,34 @@
 """PyTorch's private Python names, and all that differs between its releases."""
 
+import importlib
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from batchrules import _build
 
 try:
     from torch._C import _functorch
+    from torch._functorch.eager_transforms import (
+        enable_inplace_requires_grad as enable_inplace_requires_grad,
+    )
+    from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
     from torch._functorch.predispatch import lazy_load_decompositions
+    from torch._functorch.utils import enable_single_level_autograd_function
+    from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+    from torch.utils import _pytree
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes
 except ImportError as error:
     raise _build.unsuited(str(torch.__version__), str(error)) from None
+
+
+pytree = _pytree
 
 
 def register_stock_rules() -> None:
@@ -23,3 +41,136 @@ def allow_fallback(allowed: bool) -> bool:
     before = bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
     _functorch._set_vmap_fallback_enabled(allowed)  # type: ignore[attr-defined]
     return before
+
+
+# Transforms, entered by hand.
+
+
+def level_of(tensor: Tensor) -> int:
+    """Of its outermost wrapper: -1 for a plain tensor, and -2 if that transform has ended."""
+    return int(_functorch.maybe_get_level(tensor))
+
+
+def current_level() -> int:
+    return _functorch.maybe_current_level() or 0
+
+
+def unwrapped(tensor: Tensor) -> tuple[Tensor, int | None]:
+    """The tensor under its outermost wrapper, and the batch dim if that was vmap's."""
+    dim = _functorch.maybe_get_bdim(tensor) if _functorch.is_batchedtensor(tensor) else None
+    return _functorch.get_unwrapped(tensor), dim
+
+
+def batched(tensor: Tensor, level: int) -> Tensor:
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+def unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
+    """[size, *S], once the gradient transform inside this vmap has ended."""
+    return _functorch._remove_batch_dim(_functorch.unwrap_if_dead(tensor), level, size, 0)
+
+
+def tracked(tensor: Tensor, level: int) -> Tensor:
+    """As a tensor of the gradient transform at this level."""
+    return _functorch._wrap_for_grad(tensor, level)
+
+
+def out_dims_by_leaf(out_dims: Any, structure: Any) -> list[int | None]:
+    if structure.is_leaf():
+        return list(out_dims) if isinstance(out_dims, tuple) else [out_dims]
+    return list(_pytree._broadcast_to_and_flatten(out_dims, structure) or ())
+
+
+without_transforms = torch._C._DisableFuncTorch
+without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+
+
+# Autograd.
+
+
+def gradients(
+    loss: Tensor, leaves: tuple[Tensor, ...], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """As torch.autograd.grad, which would switch off the function modes that a checkpoint needs."""
+    seeds = (torch.ones_like(loss),)
+    return torch.autograd.Variable._execution_engine.run_backward(
+        (loss,), seeds, create_graph, create_graph, leaves, True, False
+    )
+
+
+def copy_hooks(parameter: Tensor, leaf: Tensor) -> None:
+    if parameter._backward_hooks:
+        leaf._backward_hooks = parameter._backward_hooks
+
+
+def function_of(node: Any) -> Any:
+    """The autograd.Function that made this node, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
+BatchNormNode = torch._C._functions.NativeBatchNormBackward0  # type: ignore[attr-defined]
+# A Function that is recorded at the innermost level alone, and the switch that lets it run there.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+allow_single_level = enable_single_level_autograd_function
+# The module and the name of what Function.apply calls under a transform.
+FUNCTION_DISPATCH = (torch.autograd.function, "custom_function_call")
+# The same for what every vmap calls with its flattened arguments, once a chunk.
+VMAP_DISPATCH = (importlib.import_module("torch._functorch.vmap"), "_flat_vmap")
+
+
+# Tensors.
+
+swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+address_of = operator.attrgetter("_cdata")  # Of the C++ object.
+version_of = operator.attrgetter("_version")
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata if tensor.layout == torch.strided else tensor._cdata)
+
+
+def hide_from_higher_order_operators(key: str) -> None:
+    """These dispatch in Python, and raise for a key that they do not know."""
+    parsed = torch._C._dispatch_key_parse(key)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(parsed)
+    for each in torch._ops._higher_order_ops.values():
+        each.fallthrough(parsed)
+
+
+def is_cond(function: Any) -> bool:
+    return isinstance(function, torch._ops.HigherOrderOperator) and function.name() == "cond"
+
+
+def may_have_compiled() -> bool:
+    """Importing the compiler just to ask would take seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+# Modules.
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+own_parameters = operator.attrgetter("_parameters")
+own_buffers = operator.attrgetter("_buffers")
+
+
+def cached_parametrizations() -> dict[tuple[int, str], Any]:
+    """By the module's id and the tensor's name, inside `parametrize.cached()`."""
+    return torch.nn.utils.parametrize._cache
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """A scripted module keeps these in C++: its parameters, its buffers and the rest."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {name: value for name, value in found if not isinstance(value, torch.ScriptObject)}
+
+
+def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        module._c.setattr(name, value)

@@ -38,12 +38,35 @@ def loop_gradients(model, loss, *args, **kwargs):
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
+def in_place_loop(model, loss, *batch):
+    """On the model itself, whose state goes on from sample to sample."""
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    losses = (loss(model, *(t[i : i + 1].clone() for t in batch)) for i in range(len(batch[0])))
+    rows = [
+        torch.autograd.grad(each, list(named.values()), materialize_grads=True) for each in losses
+    ]
+    return dict(zip(named, map(torch.stack, zip(*rows))))
+
+
 def assert_same(actual, expected, tolerance=1e-4):
-    """The tolerance is relative to the largest element of any gradient."""
+    """The tolerance is relative to the largest element of each parameter's own gradient.
+
+    Some gradients are zero but for rounding, as that of a bias before a norm. So ten roundings of
+    the largest gradient are allowed too.
+    """
     assert list(actual) == list(expected)
-    scale = max(gradient.abs().max().item() for gradient in expected.values())
-    assert scale > 0
-    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+    scales = {name: gradient.abs().max().item() for name, gradient in expected.items()}
+    assert max(scales.values()) > 0
+    for name, gradient in expected.items():
+        rounding = 10 * torch.finfo(gradient.dtype).eps * max(scales.values())
+        allowed = tolerance * scales[name] + rounding
+        torch.testing.assert_close(
+            actual[name],
+            gradient,
+            rtol=0,
+            atol=allowed,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
 
 
 def check(model, loss, *args, tolerance=1e-4, chunk_size=None, **kwargs):
@@ -70,12 +93,12 @@ def counted(loss):
     return wrapper
 
 
-class OldStyleDouble(torch.autograd.Function):
-    """It has no setup_context, so no transform can run it."""
+class NumpyDouble(torch.autograd.Function):
+    """Its data leaves PyTorch, so no transform can run it."""
 
     @staticmethod
     def forward(ctx, x):
-        return x * 2
+        return torch.from_numpy(x.detach().numpy() * 2)
 
     @staticmethod
     def backward(ctx, grad):

@@ -46,7 +46,7 @@ def test_samples_that_differ_are_split(name, chunk_size):
 def test_a_truth_value_splits_in_two_at_most(flags, runs):
     loss = counted(lambda model, x, flag: output_loss(model, x if flag else -x))
     per_sample_grad(nn.Linear(3, 2), loss)(torch.randn(4, 3), torch.tensor(flags))
-    assert len(loss.runs) == runs
+    assert len(loss.runs) == 1 + runs  # With the check of one sample.
 
 
 def test_branches_may_use_different_parameters():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from per_sample import OldStyleDouble, output_loss
+from per_sample import NumpyDouble, output_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -33,7 +33,7 @@ class ThroughNumpy(nn.Module):
 
 class Custom(nn.Module):
     def forward(self, x):
-        return OldStyleDouble.apply(x)
+        return NumpyDouble.apply(x)
 
 
 class NoRule(nn.Module):
@@ -56,7 +56,7 @@ def test_reports_every_obstacle_with_its_place():
     model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(*layers))
     report = diagnose(model, output_loss, torch.randn(6, 3))
     expected = {
-        "1.0": ("loop", "OldStyleDouble", "OldStyleDouble.apply"),
+        "1.0": ("loop", "NumpyDouble", "NumpyDouble.apply"),
         "1.1": ("loop", "numpy", "from_numpy"),
         "1.2": ("loop", "dynamic shape", "x[x > 0]"),
         "1.3": ("split", "branch on values", "if x.sum() > 0"),
@@ -140,10 +140,39 @@ def test_sees_a_wrong_rule_as_a_difference():
 
 def test_reports_what_only_the_whole_run_shows():
     model = nn.Linear(3, 2)
-    weight = model.weight
-    report = diagnose(model, lambda m, x: (x @ weight.T + m.bias).sum(), torch.randn(4, 3))
+    turned = model.weight.T
+    report = diagnose(model, lambda m, x: (x @ turned + m.bias).sum(), torch.randn(4, 3))
     assert [o.cost for o in report.obstacles] == ["loop"]
-    assert "reference kept outside" in str(report)
+    assert "computed from it before the call" in str(report)
+
+
+def test_a_contrastive_loss_is_reported():
+    def loss(model, a, b):
+        return torch.nn.functional.cross_entropy(model(a) @ model(b).T, torch.arange(len(a)))
+
+    (obstacle,) = diagnose(nn.Linear(3, 2), loss, *torch.randn(2, 4, 3)).obstacles
+    assert obstacle.cost == "coupled" and "constant" in obstacle.what and obstacle.file == __file__
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0) / 2
+
+
+def test_a_layer_that_mixes_samples_is_reported():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), Centred(), nn.Linear(3, 2))
+    (obstacle,) = diagnose(model, output_loss, torch.randn(4, 3)).obstacles
+    assert (obstacle.cost, obstacle.module) == (
+        "coupled",
+        "2",
+    ) and "rest of the batch" in obstacle.what
+
+
+def test_a_write_to_a_parameter_is_undone():
+    model = nn.Embedding(5, 3, max_norm=0.1)
+    before = model.weight.detach().clone()
+    assert diagnose(model, output_loss, torch.arange(4)[:, None]).max_difference < 1e-5
+    assert torch.equal(model.weight, before)
 
 
 def test_an_empty_batch_is_refused():

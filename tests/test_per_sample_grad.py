@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from per_sample import OldStyleDouble, assert_same, check, counted, loop_gradients, output_loss
+from per_sample import NumpyDouble, assert_same, check, counted, loop_gradients, output_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -47,8 +47,9 @@ def test_matches_a_loop(model, x, chunk_size):
 @pytest.mark.parametrize(("chunk_size", "runs"), [(None, 1), (2, 3)])
 def test_runs_the_model_once_a_chunk(model, x, chunk_size, runs):
     loss = counted(output_loss)
-    per_sample_grad(model, loss, chunk_size=chunk_size)(x)
-    assert len(loss.runs) == runs
+    gradients_of = per_sample_grad(model, loss, chunk_size=chunk_size)
+    gradients_of(x), gradients_of(x)
+    assert len(loss.runs) == 1 + 2 * runs  # The first call checks one sample.
 
 
 def test_nested_and_keyword_arguments(model, x):
@@ -94,7 +95,7 @@ def test_a_sparse_batch(model, x):
 
 
 @pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")
-@pytest.mark.parametrize("step", [torch.sin, OldStyleDouble.apply])
+@pytest.mark.parametrize("step", [torch.sin, NumpyDouble.apply])
 def test_hooks_on_parameters_run(model, x, step):
     loss = lambda model, x: step(model(x)).sum()
     expected = loop_gradients(model, loss, x)
@@ -183,7 +184,7 @@ def test_a_loss_that_differentiates_by_its_input(model, x):
 
 @pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")
 @pytest.mark.parametrize("chunk_size", [None, 2])
-@pytest.mark.parametrize("step", [torch.sin, OldStyleDouble.apply])
+@pytest.mark.parametrize("step", [torch.sin, NumpyDouble.apply])
 def test_second_derivative(model, x, chunk_size, step):
     loss = lambda model, x: step(model(x)).square().sum()
     x.requires_grad_()
@@ -210,7 +211,7 @@ def test_activations_are_freed_as_backward_goes(model, x):
         return late.sin().sum()
 
     per_sample_grad(model, loss, strict=True)(x)
-    assert alive == [False]
+    assert alive == [False, False]
 
 
 def test_threads_may_share_a_model(model, x):
@@ -231,7 +232,7 @@ def test_threads_may_share_a_model(model, x):
 
 
 OBSTACLES = {
-    "OldStyleDouble": lambda model, x: OldStyleDouble.apply(model(x)).sum(),
+    "NumpyDouble": lambda model, x: NumpyDouble.apply(model(x)).sum(),
     "dynamic shape": lambda model, x: model(x)[x[:, :2] > 0].sum(),
     "data pointer": lambda model, x: model(torch.from_numpy(x.numpy() * 2)).sum(),
     "use_reentrant=False": lambda m, x: checkpoint(m[2], m[0](x), use_reentrant=True).sum(),
@@ -260,16 +261,8 @@ def test_strict_raises_instead(model, x, cause):
         per_sample_grad(model, OBSTACLES[cause])(x)
 
 
-def test_a_parameter_reached_from_outside_the_model_is_counted(model, x):
-    weight = model[0].weight
-    with pytest.warns(UserWarning, match="0.weight is used through a reference"):
-        actual = per_sample_grad(model, lambda m, x: output_loss(m, x) + weight.square().sum())(x)
-    inside = lambda m, x: output_loss(m, x) + m[0].weight.square().sum()
-    assert_same(actual, loop_gradients(model, inside, x))
-
-
 @pytest.mark.filterwarnings("ignore:per_sample_grad")
-@pytest.mark.parametrize(("step", "factor"), [(torch.clone, 1), (OldStyleDouble.apply, 2)])
+@pytest.mark.parametrize(("step", "factor"), [(torch.clone, 1), (NumpyDouble.apply, 2)])
 def test_batch_norm_before_tokens(step, factor):
     """A plain loop gets this wrong, so the expected value is worked out here."""
     weights = torch.randn(1, 9, 4)

@@ -30,11 +30,18 @@ TORCHVISION = {
 }
 
 
+# Only float32 reaches the kernels of convolutions and products.
+dtypes = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 1e-3)]
+)
+
+
+@dtypes
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", TORCHVISION)
-def test_torchvision(name, training):
-    model = TORCHVISION[name](vision("torchvision").models).train(training).double()
-    check(model, output_loss, torch.randn(2, 3, 40, 40).double(), tolerance=1e-8)
+def test_torchvision(name, training, dtype, tolerance):
+    model = TORCHVISION[name](vision("torchvision").models).train(training).to(dtype)
+    check(model, output_loss, torch.randn(2, 3, 40, 40).to(dtype), tolerance=tolerance)
 
 
 def test_stochastic_depth_draws_for_each_sample():
@@ -45,6 +52,7 @@ def test_stochastic_depth_draws_for_each_sample():
     assert 0 < dropped.sum() < 32
 
 
+@dtypes
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -53,9 +61,9 @@ def test_stochastic_depth_draws_for_each_sample():
         ("test_nfnet", {}),
     ],
 )
-def test_timm(name, options):
-    model = vision("timm").create_model(name, num_classes=3, **options).double()
-    check(model, output_loss, torch.randn(2, 3, 48, 48).double(), tolerance=1e-8)
+def test_timm(name, options, dtype, tolerance):
+    model = vision("timm").create_model(name, num_classes=3, **options).to(dtype)
+    check(model, output_loss, torch.randn(2, 3, 48, 48).to(dtype), tolerance=tolerance)
 
 
 DECODER = {"intermediate_size": 16, "num_key_value_heads": 1}

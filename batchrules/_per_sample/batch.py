@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
-from torch.utils import _pytree as pytree
+
+from batchrules._torch import pytree
 
 Rows = range | list[int]
 _Rebuild = Callable[[Sequence[Tensor]], Any]
@@ -19,7 +20,9 @@ _Rebuild = Callable[[Sequence[Tensor]], Any]
 class Batch:
     """Every tensor holds one sample a row. Anything else is shared by all samples."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str) -> None:
+        self._caller = caller
+        self._lengths: dict[str, int] = {}  # Of the sequences that hold no tensor.
         self.tensors: list[Tensor] = []
         self._paths: list[str] = []
         self._args = [self._scan(value, f"args[{i}]") for i, value in enumerate(args)]
@@ -27,16 +30,29 @@ class Batch:
         self.size = self._common_size()
 
     def rows(self, rows: Rows) -> list[Tensor]:
-        if len(rows) == self.size:
+        if rows == range(self.size):
             return self.tensors
         return [_select(tensor, rows) for tensor in self.tensors]
 
+    def unsplit(self) -> str | None:
+        """Describes an argument that seems to have an entry for each sample, and is no tensor."""
+        for path, length in self._lengths.items():
+            if length == self.size > 0:
+                return (
+                    f"{path} has one entry a sample but is not a tensor, so every sample would get "
+                    "all of it. Pass it as a tensor, as in torch.as_tensor(x), or pass a tensor "
+                    "of indices into it. If the samples do share it, let the loss capture it."
+                )
+        return None
+
+    def of(self, tensors: list[Tensor]) -> "Batch":
+        """The same arguments around other tensors."""
+        other = copy.copy(self)
+        other.tensors, other.size = tensors, len(tensors[0])
+        return other
+
     def head(self, count: int) -> "Batch":
-        """The first samples."""
-        head = copy.copy(self)
-        head.size = min(count, self.size)
-        head.tensors = self.rows(range(head.size))
-        return head
+        return self.of(self.rows(range(min(count, self.size))))
 
     def call(self, function: Callable[..., Any], first: Any, tensors: Sequence[Tensor]) -> Any:
         """`function(first, *args, **kwargs)`, with `tensors` in the places of the batch's own."""
@@ -54,28 +70,31 @@ class Batch:
             padded = self._scan(pad_packed_sequence(value, batch_first=True), path)
             return lambda tensors: _packed(*padded(tensors))
         children, assemble = _opened(value)
+        before = len(self.tensors)
         parts = {key: self._scan(child, f"{path}[{key!r}]") for key, child in children.items()}
+        if len(self.tensors) == before and (length := _length(value)) is not None:
+            self._lengths[path] = length
         return lambda tensors: assemble({key: part(tensors) for key, part in parts.items()})
 
     def _common_size(self) -> int:
         if not self.tensors:
-            raise ValueError("per_sample_grad: the batch holds no tensor, so it has no samples")
+            raise ValueError(f"{self._caller}: the batch holds no tensor, so it has no samples")
         for path, tensor in zip(self._paths, self.tensors):
             if tensor.dim() == 0:
                 raise ValueError(
-                    f"per_sample_grad: {path} has no batch dimension. Pass a value that all "
+                    f"{self._caller}: {path} has no batch dimension. Pass a value that all "
                     "samples share as a Python number, or let the loss function capture it."
                 )
             if tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
                 raise ValueError(
-                    f"per_sample_grad: {path} is a nested or compressed sparse tensor, which has "
+                    f"{self._caller}: {path} is a nested or compressed sparse tensor, which has "
                     "no rows to take. Pad it, make it dense, or use the sparse COO layout."
                 )
         sizes = [tensor.shape[0] for tensor in self.tensors]
         if len(set(sizes)) > 1:
             found = ", ".join(f"{path} has {size}" for path, size in zip(self._paths, sizes))
             raise ValueError(
-                f"per_sample_grad: all tensors must have the same batch size, but {found}"
+                f"{self._caller}: all tensors must have the same batch size, but {found}"
             )
         return sizes[0]
 
@@ -86,12 +105,24 @@ def _select(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
 
 
+def _length(value: Any) -> int | None:
+    """Of a sequence or an array."""
+    if isinstance(value, str | bytes | Size):
+        return None
+    if isinstance(value, Sequence):
+        return len(value)
+    shape = getattr(value, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape else None
+
+
 def _packed(padded: Tensor, lengths: Tensor) -> PackedSequence:
     return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
 
 
 def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], Any]]:
     """A container's children by key, and a function that makes a like container of others."""
+    if isinstance(value, Mapping) and isinstance(getattr(value, "batch_size", None), Size):
+        return dict(value.items()), lambda children: _tensor_dict(value, children)
     if isinstance(value, MutableMapping):
         return value, lambda children: _updated(value, children, type(value).__setitem__)
     if isinstance(value, Mapping):
@@ -107,6 +138,13 @@ def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], A
         leaves, spec = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
         return dict(enumerate(leaves)), lambda children: spec.unflatten(list(children.values()))
     return {}, lambda _: value
+
+
+def _tensor_dict(value: Any, children: dict[Any, Any]) -> Any:
+    """A TensorDict checks its entries against its own batch size."""
+    first = next(iter(children.values()), value)
+    size = (*first.shape[:1], *value.batch_size[1:]) if value.batch_size else ()
+    return type(value).from_dict(children, batch_size=size, device=value.device)
 
 
 def _updated(value: Any, children: dict[Any, Any], assign: Callable[[Any, Any, Any], None]) -> Any:

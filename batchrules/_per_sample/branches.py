@@ -4,14 +4,14 @@ rewrites/values.cpp hands each sample's value to the operator that is defined he
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
-from torch._C import _functorch
 
-from batchrules import _library
+from batchrules import _library, _torch
+
+_local = threading.local()
 
 
 class Disagreement(BaseException):
@@ -19,62 +19,78 @@ class Disagreement(BaseException):
 
 
 class Branches:
-    """The branches that one run of the model has met."""
+    """The branches that one run of a vmap has met."""
 
-    def __init__(self, splits: bool = True) -> None:
+    def __init__(self, expected: Sequence[str] = (), splits: bool = True) -> None:
+        self.expected = expected  # What these samples answered in an earlier run.
         self._splits = splits  # Otherwise all samples follow the first.
-        self.level = 0
         self.taken: list[str] = []  # The value of each branch on which the samples agreed.
         self.groups: dict[str, list[int]] = {}  # The samples by value, where they did not.
+        self.continuous = False  # Whether those were real numbers, of which hardly two are equal.
+        self.contradicted = False
+
+    @property
+    def ended(self) -> bool:
+        return self.contradicted or bool(self.groups)
 
     def agree(self, values: Tensor) -> None:
-        """Returns if all rows of `values` are equal, and ends the run otherwise."""
-        if not self.groups:
-            with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-                rows = values.tolist()
+        """Returns if all rows of `values` are as one, and ends the run otherwise."""
+        if not self.ended:
+            rows = values.tolist()
             groups: dict[str, list[int]] = {}
             for row, value in enumerate(rows):
                 groups.setdefault(repr(value), []).append(row)  # As text, NaN equals NaN.
-            if len(groups) == 1 or not self._splits:
+            depth = len(self.taken)
+            if depth < len(self.expected) and list(groups) != [self.expected[depth]]:
+                self.contradicted = True
+            elif len(groups) == 1 or not self._splits:
                 self.taken.append(repr(rows[0]))
                 return
-            self.groups = groups
+            else:
+                self.groups = groups
+                self.continuous = 4 * len(groups) > 3 * len(rows) and _has_fractions(values)
         raise Disagreement
 
     @contextmanager
     def watching(self, level: int) -> Iterator[None]:
         """Answers the branches of the vmap at this level, on this thread."""
-        self.level = level
-        before = getattr(_local, "branches", None)
+        before = getattr(_local, "watched", {})
         try:
-            _local.branches = self
+            _local.watched = {**before, level: self}
             with _library.mode(_library.Mode.BRANCH_ON_VALUES):
                 yield
         finally:
-            _local.branches = before
+            _local.watched = before
+
+
+def _has_fractions(values: Tensor) -> bool:
+    return values.is_floating_point() and bool(values.frac().any())
 
 
 def physical(tensor: Tensor, level: int) -> Tensor | None:
     """[B, *S] if the vmap at this level batches the tensor."""
-    while _functorch.maybe_get_level(tensor) > level:
-        tensor = _functorch.get_unwrapped(tensor)
-    if _functorch.maybe_get_level(tensor) != level:
+    while _torch.level_of(tensor) > level:
+        tensor = _torch.unwrapped(tensor)[0]
+    if _torch.level_of(tensor) != level:
         return None
-    with torch._C._DisableFuncTorch():
-        return _functorch.get_unwrapped(tensor).movedim(_functorch.maybe_get_bdim(tensor), 0)
+    values, dim = _torch.unwrapped(tensor)
+    with _torch.without_transforms():
+        return values.movedim(dim or 0, 0)
 
 
-def _agree(values: Tensor, level: int) -> None:
-    branches = getattr(_local, "branches", None)
-    if branches is None or branches.level != level:
+def _agree(values: Tensor, levels: list[int]) -> None:
+    """Dimension d of `values` is the batch of the vmap at levels[d], or the sample's own if 0."""
+    watched = getattr(_local, "watched", {})
+    if not watched.keys() >= set(levels) - {0}:
         raise RuntimeError(
-            "vmap: data-dependent control flow, such as .item() or an `if` on a tensor, is not "
-            "supported inside a vmap that the model or the loss itself starts"
+            "vmap: data-dependent control flow, such as .item() or an `if` on a tensor, needs this "
+            "vmap to start inside batchrules.split_by_value()"
         )
-    branches.agree(values)
+    with _torch.without_function_modes(), _torch.without_transforms():
+        for level in sorted(set(levels) - {0}):
+            dim = levels.index(level)
+            watched[level].agree(values.movedim(dim, 0))
+            values = values.narrow(dim, 0, 1)
 
 
-_local = threading.local()
-_operators = torch.library.Library("batchrules", "FRAGMENT")
-_operators.define("_agree(Tensor values, int level) -> ()")
-_operators.impl("_agree", _agree, "CompositeExplicitAutograd")
+_library.define("_agree(Tensor values, int[] levels) -> ()", _agree)

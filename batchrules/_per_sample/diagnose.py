@@ -8,12 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchrules._per_sample import causes, gradients, interrupts, loop, noise
-from batchrules._per_sample.batch import Batch
-from batchrules._per_sample.loop import Problem
-from batchrules._per_sample.model import Model, lock_of
+from batchrules._per_sample import causes, coupling
+from batchrules._per_sample.gathered import Gathered
+from batchrules._per_sample.loop import Loop, ParameterWrite
+from batchrules._per_sample.noise import PythonNoise, TorchNoise
+from batchrules._per_sample.problem import Problem
 from batchrules._per_sample.report import COSTS, Obstacle, Report
+from batchrules._per_sample.runner import BATCH_NORM, BATCH_NORM_REMEDY, Runner
+from batchrules._per_sample.scheduler import Scheduler
+from batchrules._per_sample.snapshot import Snapshot
+from batchrules._per_sample.stored import Stored
 from batchrules._per_sample.survey import Survey
+from batchrules._reductions.gradient import Layout, is_shared
 
 _SURVEYED = 8
 _COMPARED = 4
@@ -25,27 +31,28 @@ def diagnose(model: nn.Module, loss: Callable[..., Tensor], /, *args: Any, **kwa
     Print the result. It also gives the largest difference from a loop on the first few samples,
     and the size of the gradients in memory. The model and the random state are not changed.
     """
-    gradients.check_arguments(model, loss)
-    with lock_of(model), interrupts.held(), gradients.recording(), noise.forked():
-        problem = Problem(Model(model), loss, Batch(args, kwargs))
+    runner = Runner("diagnose", model, loss, strict=False)
+    with runner.prepared(args, kwargs) as (problem, snapshot), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         if problem.batch.size == 0:
             raise ValueError("diagnose needs at least one sample, and the batch is empty")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _report(problem)
+        with PythonNoise(loss, snapshot.contents).forked(), _undone(problem, snapshot):
+            return _report(problem, snapshot, runner.scheduler)
 
 
-def _report(problem: Problem) -> Report:
+def _report(problem: Problem, snapshot: Snapshot, scheduler: Scheduler) -> Report:
     model, size = problem.model, problem.batch.size
-    survey = Survey(problem)
+    survey = Survey(problem, snapshot)
     few = problem._replace(batch=problem.batch.head(_COMPARED))
-    scheduler = gradients.Scheduler(None, strict=False)
-    failure = None
+    failure, coupled, dense = None, [], {}
     difference, largest, note = None, None, "the loss raises"
     try:
         for row in range(min(size, _SURVEYED)):
             survey.visit(row)
-        difference, largest, note = _compare(few, scheduler)
+        difference, largest, note = _compare(few, snapshot, scheduler)
+        dense = _held_densely(few, snapshot, scheduler, size)
+        with _eval_mode(few, snapshot, dropout_only=True):
+            coupled = list(coupling.obstacles(few, snapshot))
     except Exception as error:
         failure = Obstacle(
             f"{type(error).__name__}: {causes.first_line(error)}",
@@ -63,47 +70,101 @@ def _report(problem: Problem) -> Report:
         for cause, place in scheduler.loops.items():
             found.append(Obstacle(cause, *place, "loop", causes.GENERAL_REMEDY))
     for path in model.batch_norms():
-        found.append(
-            Obstacle(gradients.BATCH_NORM, path, "", 0, "none", gradients.BATCH_NORM_REMEDY)
-        )
-    found.sort(key=lambda obstacle: COSTS.index(obstacle.cost))
+        found.append(Obstacle(BATCH_NORM, path, "", 0, "none", BATCH_NORM_REMEDY))
+    found = sorted(found + coupled, key=lambda obstacle: COSTS.index(obstacle.cost))
     result_bytes = size * sum(parameter.nbytes for parameter in model.parameters)
     compared = 0 if difference is None else few.batch.size
-    return Report(found, size, result_bytes, compared, difference, largest, note)
+    return Report(found, size, result_bytes, compared, difference, largest, note, dense)
 
 
 def _compare(
-    problem: Problem, scheduler: gradients.Scheduler
+    problem: Problem, snapshot: Snapshot, scheduler: Scheduler
 ) -> tuple[float | None, float | None, str]:
     """The largest difference from a loop, the largest element of its result, and a note."""
-    before, note = noise.state(), ""
-    actual, _ = scheduler.run(problem)
-    with _eval_mode(problem.model, before != noise.state()) as changed:
-        if changed:
-            before, note = noise.state(), "in eval mode, as training draws random numbers"
-            problem = problem._replace(model=Model(problem.model.module))
-            actual, _ = scheduler.run(problem)
-            if before != noise.state():
-                return None, None, "the loss draws random numbers"
-        differences, elements = [0.0], [0.0]
-        for row in range(problem.batch.size):
-            for ours, expected in zip(actual, loop.run(problem, row).gradients):
-                if ours.numel():
-                    expected = torch.zeros_like(ours[:1]) if expected is None else expected
-                    differences.append((ours[row] - expected).abs().max().item())
-                    elements.append(expected.abs().max().item())
+    actual, noisy = _gradients(problem, snapshot, scheduler)
+    if not noisy:
+        return *_difference(problem, snapshot, actual), ""
+    with _eval_mode(problem, snapshot):
+        actual, noisy = _gradients(problem, snapshot, scheduler)
+        if noisy:
+            return None, None, "the loss draws random numbers"
+        return *_difference(
+            problem, snapshot, actual
+        ), "in eval mode, as training draws random numbers"
+
+
+def _gradients(
+    problem: Problem, snapshot: Snapshot, scheduler: Scheduler
+) -> tuple[list[Tensor], bool]:
+    """And whether any generator was drawn from."""
+    python = PythonNoise(problem.loss, snapshot.contents)
+    before, noise = python.state(), TorchNoise()
+    stored = Stored(problem.model.parameters, problem.batch.size)
+    job = scheduler.start(problem, snapshot)
+    job.run(range(problem.batch.size), stored)
+    job.expect_parameters()
+    return stored.finish()[0], noise.was_drawn() or python.state() != before
+
+
+def _difference(problem: Problem, snapshot: Snapshot, actual: list[Tensor]) -> tuple[float, float]:
+    loop = Loop(problem, snapshot)
+    differences, elements = [0.0], [0.0]
+    for row in range(problem.batch.size):
+        for ours, found in zip(actual, loop.sample(row).gradients):
+            if ours.numel():
+                expected = torch.zeros_like(ours[0]) if found is None else found.to_dense()
+                differences.append((ours[row] - expected).abs().max().item())
+                elements.append(expected.abs().max().item())
     # Unlike Python's max, PyTorch's keeps a NaN.
     difference, largest = torch.tensor([differences, elements], dtype=torch.float64).amax(1)
-    return difference.item(), largest.item(), note
+    return difference.item(), largest.item()
+
+
+def _held_densely(
+    problem: Problem, snapshot: Snapshot, scheduler: Scheduler, size: int
+) -> dict[str, int]:
+    model = problem.model
+    gathered = Gathered(list(map(Layout.of, model.parameters)))
+    scheduler.start(problem, snapshot).run(range(problem.batch.size), gathered)
+    return {
+        name: parameter.nbytes * (1 if is_shared(gradient.dense) else size)
+        for name, parameter, gradient in zip(model.names, model.parameters, gathered.finish()[0])
+        if gradient.dense is not None
+    }
 
 
 @contextmanager
-def _eval_mode(model: Model, wanted: bool) -> Iterator[bool]:
-    training = [module for module in model.modules.values() if wanted and module.training]
+def _eval_mode(problem: Problem, snapshot: Snapshot, dropout_only: bool = False) -> Iterator[None]:
+    modules = problem.model.modules.values()
+    training = [module for module in modules if module.training]
+    if dropout_only:
+        training = [m for m in training if "Dropout" in type(m).__name__ or hasattr(m, "dropout")]
     try:
         for module in training:
             module.training = False
-        yield wanted
+        snapshot.take()
+        yield
     finally:
         for module in training:
             module.training = True
+        snapshot.take()
+
+
+@contextmanager
+def _undone(problem: Problem, snapshot: Snapshot) -> Iterator[None]:
+    """A run that writes to a parameter keeps all its writes, which a diagnosis must not."""
+    model, before = problem.model, Snapshot(problem.model)
+    saved = []
+    try:
+        Loop(problem._replace(may_write_parameters=False), snapshot).run(0, problem.evaluate)
+    except ParameterWrite:
+        tensors = [*model.parameters, *model.frozen.values(), *model.state.values()]
+        saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    except Exception:  # The report will say so.
+        pass
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            tensor.data.copy_(values)
+        before.restore()

@@ -1,6 +1,8 @@
 """Holds Ctrl-C back while the model and the switches are being changed or put back.
 
-Python raises KeyboardInterrupt between any two steps, those of a `finally` block too.
+Python raises KeyboardInterrupt between any two steps, those of a `finally` block too, which would
+leave transformed tensors in the parameters. Only a handler can delay it: a signal mask does not, as
+another thread then takes the signal and Python still raises it on the main one.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # Less the slow conversions to enums.
@@ -33,7 +35,7 @@ class _Gate:
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Ctrl-C takes effect inside `allowed()`, or else at the end of this block."""
+    """Ctrl-C takes effect inside `Allowed()`, or else at the end of this block."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or not callable(handler := signal.getsignal(signal.SIGINT)):
         yield
@@ -51,13 +53,13 @@ def held() -> Iterator[None]:
         gate.deliver()
 
 
-@contextmanager
-def allowed() -> Iterator[None]:
+class Allowed:
     """For the model's own work, which may take long."""
-    gate = getattr(_local, "gate", None) or _Gate(signal.default_int_handler)
-    gate.deliver()
-    gate.is_open = True
-    try:
-        yield
-    finally:
-        gate.is_open = False
+
+    def __enter__(self) -> None:
+        self._gate = getattr(_local, "gate", None) or _Gate(signal.default_int_handler)
+        self._gate.deliver()
+        self._gate.is_open = True
+
+    def __exit__(self, *_: object) -> None:
+        self._gate.is_open = False

@@ -1,55 +1,178 @@
-"""One sample through ordinary autograd: the fallback, and what `diagnose` compares with."""
+"""Samples through ordinary autograd, one at a time: the fallback, and the specification."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from batchrules._per_sample import interrupts
-from batchrules._per_sample.batch import Batch
-from batchrules._per_sample.model import Model
+from batchrules import _torch
+from batchrules._per_sample import interrupts, stand_ins
+from batchrules._per_sample.batch import Rows
+from batchrules._per_sample.model import is_small
+from batchrules._per_sample.problem import Part, Problem
+from batchrules._per_sample.snapshot import Snapshot
+from batchrules._per_sample.watch import CHANGED, Watch
+
+_PART_BYTES = 2**24  # Small gradients are handed on together.
 
 
-class Problem(NamedTuple):
-    model: Model
-    loss: Callable[..., Tensor]
-    batch: Batch
-    create_graph: bool = False
-
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        """A tensor on the same memory, connected to the original only if a graph is wanted."""
-        return tensor.view_as(tensor) if self.create_graph else tensor.detach()
-
-    def evaluate(self, sample: Sequence[Tensor]) -> Tensor:
-        return _scalar(self.batch.call(self.loss, self.model.module, sample))
+class Sample(NamedTuple):
+    gradients: Sequence[Tensor | None]
+    loss: Tensor
+    aux: Any
 
 
-class Part(NamedTuple):
-    """The outcome for some samples. A gradient is None where the loss does not use a parameter."""
-
-    gradients: list[Tensor | None]
-    losses: Tensor
-    functions: Sequence[Any] = ()  # The autograd.Function classes that a loop has met.
+class ParameterWrite(RuntimeError):
+    """The forward pass was about to write to a parameter, where it may not."""
 
 
-class LossError(ValueError):
-    """The loss function's result cannot be differentiated."""
-
-
-def _scalar(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor):
-        found = type(loss).__name__
-    elif loss.numel() != 1:
-        found = f"a tensor of shape {list(loss.shape)}"
-    elif not loss.is_floating_point():
-        found = f"a tensor of {loss.dtype}"
-    else:
-        return loss.reshape(()) if loss.dim() else loss
-    raise LossError(
-        f"per_sample_grad: the loss must be a scalar floating-point tensor, but it is {found}"
+def parameter_write(problem: Problem, name: str) -> ParameterWrite:
+    return ParameterWrite(
+        f"{problem.name}: the forward pass writes to the parameter {name}, so one sample could "
+        "change the gradients of others, and no bound would hold. Do that outside the loss: "
+        "initialise such layers beforehand, and apply constraints after the optimiser's step."
     )
+
+
+class Loop:
+    """Each sample finds the model as it was, unless an earlier one has written to a parameter.
+
+    Then all that it wrote stays, as when a layer initialises itself and notes that it has.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        snapshot: Snapshot,
+        written: Iterable[str] = (),
+        leaves: bool = False,
+    ) -> None:
+        self._problem, self._snapshot, self._leaves = problem, snapshot, leaves
+        model = problem.model
+        self._trainable = tuple(model.parameters)
+        self._parameters = dict(zip(model.names, model.parameters)) | model.frozen
+        self.written = set(written)  # The state that runs are known to write to.
+        self.changed: list[Tensor] = []  # The parameters that the last run has changed.
+        self.functions: list[Any] = []  # The autograd.Function classes that were met.
+        self._plain_count = -1  # Of the operators of a run whose graph needed no care.
+        self._copy(self.written)
+
+    def copy_all(self) -> None:
+        """All small state is copied, so that a run can show which of it is written to."""
+        state = self._problem.model.state
+        small = (name for name, t in state.items() if is_small(t) and not name.endswith(".grad"))
+        self._copy({*self.written, *small})
+
+    def _copy(self, names: Container[str]) -> None:
+        state, count = self._problem.model.state, len(self._parameters)
+        self._copied = {i: t for i, (name, t) in enumerate(state.items(), count) if name in names}
+        refused = [not self._problem.may_write_parameters] * count
+        refused += [name not in names for name in state]
+        self.watch = Watch([*self._parameters.values(), *state.values()], refused, 0, self._leaves)
+
+    def parts(self, rows: Rows, most: int | None = None) -> Iterator[tuple[Rows, Part]]:
+        size = sum(parameter.nbytes for parameter in self._trainable)
+        step = most or max(1, _PART_BYTES // max(size, 1))
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            yield some, self.stack([self.sample(row) for row in some])
+
+    def stack(self, samples: list[Sample]) -> Part:
+        columns = zip(self._trainable, zip(*(sample.gradients for sample in samples)))
+        gradients = [_stacked(parameter, column) for parameter, column in columns]
+        losses = self._problem.stand_in(torch.stack([sample.loss for sample in samples]))
+        join = lambda *rows: None if rows[0] is None else self._problem.stand_in(torch.stack(rows))
+        return Part(gradients, losses, _torch.pytree.tree_map(join, *(s.aux for s in samples)))
+
+    def sample(self, row: int) -> Sample:
+        return self.run(row, self._differentiate)
+
+    def run(self, row: int, work: Callable[[list[Tensor]], Any]) -> Any:
+        """`work` on a copy of one sample's tensors. A write to the state is refused and retried."""
+        while True:
+            fresh = stand_ins.copies(list(self._copied.values())) if self._copied else []
+            error = None
+            try:
+                result = self._run(row, work, fresh)
+            except Exception as raised:
+                error = raised
+            try:
+                if self._settle(fresh, finished=error is None):
+                    if error:
+                        raise error
+                    return result
+            finally:
+                error = None  # Its traceback holds this frame.
+                self._snapshot.restore()
+
+    def _run(self, row: int, work: Callable[[list[Tensor]], Any], fresh: list[Tensor]) -> Any:
+        problem = self._problem
+        sample = [_own_copy(problem, t) for t in problem.batch.rows(range(row, row + 1))]
+        swap: Any = nullcontext()
+        if fresh:
+            for (index, tensor), copy in zip(self._copied.items(), fresh):
+                self.watch.follow(index, copy.requires_grad_(tensor.requires_grad))
+            swap = stand_ins.swapped(problem.model, list(self._copied.values()), fresh)
+        self.watch.record.operators = 0
+        with swap, self.watch, interrupts.Allowed():
+            return work(sample)
+
+    def _settle(self, fresh: list[Tensor], finished: bool) -> bool:
+        """Deals with the run's writes, and tells whether it counts."""
+        self.changed = []
+        writes = self.watch.take_writes()
+        if not writes:
+            return True
+        names = [*self._parameters, *self._problem.model.state]
+        count = len(self._parameters)
+        self.written.update(names[i] for i in writes if i >= count)
+        if refused := [i for i in writes if self.watch.refuses(i)]:
+            if refused[0] < count:
+                raise parameter_write(self._problem, names[refused[0]]) from None
+            self.copy_all()
+            return False
+        tensors = list(self._parameters.values())
+        self.changed = [tensors[i] for i, how in writes.items() if i < count and how == CHANGED]
+        if self.changed and finished:
+            for (index, tensor), copy in zip(self._copied.items(), fresh):
+                if index in writes and tensor.shape == copy.shape:
+                    tensor.data.copy_(copy.detach())
+                elif index in writes:
+                    tensor.data = copy.detach()
+            self._snapshot.take()
+        return True
+
+    def _differentiate(self, sample: list[Tensor]) -> Sample:
+        problem = self._problem
+        loss, aux = problem.evaluate(sample)
+        if not loss.requires_grad:
+            return Sample([None] * len(self._trainable), loss, aux)
+        if self._prepare(loss) and not problem.create_graph:
+            return Sample(_accumulated(loss, self._trainable), loss.detach(), aux)
+        return Sample(_torch.gradients(loss, self._trainable, problem.create_graph), loss, aux)
+
+    def _prepare(self, loss: Tensor) -> bool:
+        """Tells whether the graph has a reentrant checkpoint."""
+        count = self.watch.record.operators
+        if count == self._plain_count:
+            return False
+        self._plain_count, reentrant = count, False
+        for node in graph_nodes(loss):
+            if function := _torch.function_of(node):
+                self.functions += [function] * (function not in self.functions)
+                reentrant |= function is CheckpointFunction
+            elif isinstance(node, _torch.BatchNormNode):
+                # For one sample, PyTorch's CPU kernel misreads a channels-last gradient.
+                node.register_prehook(
+                    lambda grads: tuple(g if g is None else g.contiguous() for g in grads)
+                )
+            else:
+                continue
+            self._plain_count = -1
+        return reentrant
 
 
 def graph_nodes(tensor: Tensor, stop: Container[Any] = ()) -> Iterator[Any]:
@@ -62,78 +185,28 @@ def graph_nodes(tensor: Tensor, stop: Container[Any] = ()) -> Iterator[Any]:
             waiting.extend(child for child, _ in node.next_functions)
 
 
-def own_copy(problem: Problem, tensor: Tensor) -> Tensor:
+def _own_copy(problem: Problem, tensor: Tensor) -> Tensor:
     """An input that the loss may write to, or differentiate by."""
-    copy = problem.stand_in(tensor).clone()
-    return copy.requires_grad_() if tensor.requires_grad else copy
+    if not tensor.requires_grad:
+        return tensor.clone()
+    return problem.stand_in(tensor).clone().requires_grad_()
 
 
-def run(problem: Problem, row: int) -> Part:
-    model = problem.model
-    leaves = [problem.stand_in(parameter).requires_grad_() for parameter in model.parameters]
-    sample = [own_copy(problem, tensor) for tensor in problem.batch.rows(range(row, row + 1))]
-    with model.using(leaves, [buffer.clone() for buffer in model.buffers]), interrupts.allowed():
-        loss = problem.evaluate(sample)
-        functions = _prepare_graph(loss)
-        gradients = _gradients(problem, loss, leaves, reentrant=CheckpointFunction in functions)
-    rows = [None if gradient is None else gradient.to_dense()[None] for gradient in gradients]
-    return Part(rows, problem.stand_in(loss)[None], functions)
+def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
+    if all(row is None for row in rows):
+        return None
+    dense = [torch.zeros_like(parameter) if row is None else row.to_dense() for row in rows]
+    return torch.stack(dense) if len(dense) > 1 else dense[0][None]
 
 
-def _prepare_graph(loss: Tensor) -> list[Any]:
-    """Returns the autograd.Function classes in it."""
-    functions: dict[Any, None] = {}
-    for node in graph_nodes(loss):
-        if function := getattr(node, "_forward_cls", None):
-            functions[function] = None
-        elif node.name() == "NativeBatchNormBackward0":
-            # For one sample, PyTorch's CPU kernel misreads a gradient that has its channels last.
-            node.register_prehook(
-                lambda grads: tuple(g if g is None else g.contiguous() for g in grads)
-            )
-    return list(functions)
-
-
-def _gradients(
-    problem: Problem, loss: Tensor, leaves: list[Tensor], reentrant: bool
-) -> Sequence[Tensor | None]:
-    if not loss.requires_grad:
-        return [None] * len(leaves)
-    originals = problem.model.parameters
-    if problem.create_graph:
-        return torch.autograd.grad(loss, originals, create_graph=True, allow_unused=True)
-    if reentrant:
-        return _accumulated(loss, leaves, originals)
-    # The loss may reach a parameter through a reference that is kept outside the model.
-    found = torch.autograd.grad(loss, [*leaves, *originals], allow_unused=True)
-    return list(map(_sum, hooked(originals, found[: len(leaves)]), found[len(leaves) :]))
-
-
-def hooked(parameters: list[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradients of the stand-ins, as the hooks on the parameters themselves would pass them."""
-    results = []
-    for parameter, gradient in zip(parameters, gradients):
-        if gradient is not None and parameter._backward_hooks:
-            for hook in list(parameter._backward_hooks.values()):
-                changed = hook(gradient)
-                gradient = gradient if changed is None else changed
-        results.append(gradient)
-    return results
-
-
-def _accumulated(loss: Tensor, leaves: list[Tensor], originals: list[Tensor]) -> list[Any]:
+def _accumulated(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Reentrant checkpointing refuses every way of differentiating but `backward()`."""
-    before = [parameter.grad for parameter in originals]
+    before = [parameter.grad for parameter in parameters]
     try:
-        for parameter in originals:
+        for parameter in parameters:
             parameter.grad = None
         loss.backward()
-        found = hooked(originals, [leaf.grad for leaf in leaves])
-        return [_sum(gradient, original.grad) for gradient, original in zip(found, originals)]
+        return [parameter.grad for parameter in parameters]
     finally:
-        for parameter, gradient in zip(originals, before):
+        for parameter, gradient in zip(parameters, before):
             parameter.grad = gradient
-
-
-def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b

@@ -1,29 +1,57 @@
-"""What a model needs beyond vmap. Each aid has a cost, so it is used only after a failure."""
+"""What a model needs beyond vmap. Each aid has a cost, so it is used only on demand."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-_DYNAMIC_SHAPE = ("dynamic shape", "differently shaped")
+from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
-
-@dataclass(frozen=True)
-class Needs:
-    selections: bool = False  # Run selections that have one size in all samples.
-    selects_at_random: bool = False  # Keeping only the draws of one size would skew them.
-    writable: bool = False  # Each sample may write to its inputs, the buffers and new tensors.
-    written: frozenset[Any] = frozenset()  # Further calls whose results each sample may write to.
-
-    def after(self, error: Exception, notes: "Notes") -> "Needs":
-        """What to try next. It is the same if nothing more can help."""
-        if any(sign in str(error) for sign in _DYNAMIC_SHAPE):
-            return replace(self, selections=not self.selects_at_random)
-        return replace(self, writable=True, written=self.written | notes.written)
+# Function modes, and the treatment of autograd.Function.
+SELECTIONS, VALUES, SCRATCH, FUNCTIONS = ALL_AIDS = "selections", "values", "scratch", "functions"
 
 
 @dataclass
 class Notes:
-    """What the aids have met in one run."""
+    """What one run has met."""
 
+    used: set[str] = field(default_factory=set)  # The aids that did something.
     counts: list[int] = field(default_factory=list)  # The size of each selection.
     unequal: list[int] = field(default_factory=list)  # The sizes by sample, if they differed.
-    written: set[Any] = field(default_factory=set)  # Calls whose shared result was written to.
+    calls: set[Any] = field(default_factory=set)  # Those whose shared result was written to.
+    state: set[str] = field(default_factory=set)  # The model's tensors that were written to.
+    inputs: bool = False  # Whether the batch was.
+    leaves: list[Tensor] = field(default_factory=list)  # Outside tensors that require grad.
+    operators: list[str] = field(default_factory=list)  # Those that PyTorch looped over.
+    caught: bool = False  # Whether the model went on after an error of some samples.
+    own_generator: bool = False  # Whether it drew from one that it passed by name.
+
+
+@dataclass(frozen=True)
+class Needs:
+    aids: frozenset[str] = frozenset()
+    calls: frozenset[Any] = frozenset()  # Each sample gets its own copy of their results.
+    state: frozenset[str] = frozenset()  # A run gets copies of these,
+    own_state: bool = False  # and each of its samples a copy of its own.
+    inputs: bool = False  # A run gets a copy of its rows of the batch.
+    leaves: tuple[TensorWeakRef, ...] = ()  # The loss may differentiate by these.
+
+    def with_leaves(self, leaves: list[Tensor]) -> "Needs":
+        known = [ref for ref in self.leaves if ref() is not None]
+        ids = {id(ref()) for ref in known}
+        new = [TensorWeakRef(leaf) for leaf in leaves if id(leaf) not in ids]
+        return replace(self, leaves=(*known, *new)) if new else self
+
+    def after(self, notes: Notes, aids: frozenset[str]) -> "Needs":
+        """What to try after a failure, the cheapest first. It is the same if nothing is left."""
+        steps = (
+            replace(
+                self,
+                calls=self.calls | notes.calls,
+                state=self.state | notes.state,
+                inputs=self.inputs or notes.inputs,
+            ),
+            replace(self, aids=self.aids | aids),
+            replace(self, own_state=bool(self.state)),
+            self.with_leaves(notes.leaves),
+        )
+        return next((step for step in steps if step != self), self)

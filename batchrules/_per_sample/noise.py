@@ -1,13 +1,16 @@
-"""The state of the random number generators, to tell whether a model has drawn from them."""
+"""The states of random number generators, to tell whether a model has drawn from them."""
 
 import importlib
+import inspect
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+
+from batchrules import _torch
 
 
 def _numpy() -> Any:
@@ -15,10 +18,59 @@ def _numpy() -> Any:
     return importlib.import_module("numpy.random") if sys.modules.get("numpy") else None
 
 
-def python_state() -> tuple[Any, ...]:
-    """Of the generators that vmap does not see, so that all samples would share a draw."""
-    numpy = _numpy()
-    return random.getstate(), numpy and _flat(numpy.get_state(legacy=False))
+class PythonNoise:
+    """The generators that vmap does not see, so that all samples would share a draw.
+
+    They are the global ones, and those among `held` or that the loss refers to.
+    """
+
+    def __init__(self, loss: Any, held: Iterable[Any] = ()) -> None:
+        numpy = _numpy()
+        kinds = {random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())}
+        near = [getattr(x, "__self__", x) if inspect.isroutine(x) else x for x in _referred(loss)]
+        self._generators = [random, *[numpy] * bool(numpy)]
+        self._generators += [each for each in (*held, *near) if type(each) in kinds]
+
+    def _states(self) -> list[Any]:
+        return [
+            each.getstate()
+            if hasattr(each, "getstate")
+            else each.get_state(legacy=False)
+            if hasattr(each, "get_state")
+            else each.bit_generator.state
+            for each in self._generators
+        ]
+
+    def state(self) -> Any:
+        """One that can be compared."""
+        return list(map(_flat, self._states()))
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        """Afterwards, these and PyTorch's default generators are as they were."""
+        before = self._states()
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        try:
+            with torch.random.fork_rng(gpus):
+                yield
+        finally:
+            for each, state in zip(self._generators, before):
+                if hasattr(each, "bit_generator"):
+                    each.bit_generator.state = state
+                else:
+                    (each.setstate if hasattr(each, "setstate") else each.set_state)(state)
+
+
+def _referred(function: Any) -> list[Any]:
+    """The variables that a function captures, or the attributes of another callable."""
+    if not inspect.isfunction(function):
+        return list(getattr(getattr(function, "__self__", function), "__dict__", {}).values())
+    names = function.__code__.co_names
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is still empty.
+            found.append(cell.cell_contents)
+    return found
 
 
 def _flat(state: Any) -> Any:
@@ -27,27 +79,23 @@ def _flat(state: Any) -> Any:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-def torch_state() -> bytes:
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states += torch.cuda.get_rng_state_all()
-    return b"".join(bytes(state.tolist()) for state in states)
+class TorchNoise:
+    """PyTorch's default generators, as they are now."""
 
+    def __init__(self) -> None:
+        with _torch.without_transforms():
+            self._states = self._now()
 
-def state() -> tuple[Any, ...]:
-    return torch_state(), python_state()
+    @staticmethod
+    def _now() -> list[torch.Tensor]:
+        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *gpus]
 
+    def rewind(self) -> None:
+        with _torch.without_transforms():
+            torch.set_rng_state(self._states[0])
+            torch.cuda.set_rng_state_all(self._states[1:])
 
-@contextmanager
-def forked() -> Iterator[None]:
-    """Afterwards, all generators are as they were."""
-    numpy = _numpy()
-    before = random.getstate(), numpy and numpy.get_state(legacy=False)
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(before[0])
-        if numpy:
-            numpy.set_state(before[1])
+    def was_drawn(self) -> bool:
+        with _torch.without_transforms():
+            return not all(map(torch.equal, self._states, self._now()))

@@ -1,12 +1,12 @@
 """What `diagnose` returns."""
 
 import linecache
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from batchrules._per_sample.causes import Place
 
-COSTS = ("error", "loop", "split", "none")
+COSTS = ("error", "coupled", "loop", "split", "none")
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Obstacle:
     module: str | None  # The path in the model, "" for the model itself, None outside it.
     file: str
     line: int
-    cost: Literal["error", "loop", "split", "none"]
+    cost: Literal["error", "coupled", "loop", "split", "none"]
     remedy: str
 
     def __str__(self) -> str:
@@ -34,6 +34,8 @@ class Report:
     max_difference: float | None  # From a loop, over all elements. None if not compared.
     max_gradient: float | None  # The largest element of the loop's result, for scale.
     note: str = ""
+    # The parameters whose gradients lazy_grad and clipped_grad store, and their bytes.
+    dense: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         count = len(self.obstacles)
@@ -48,6 +50,14 @@ class Report:
         comparison += f" ({self.note})." if self.note else "."
         size = f"Size of the result in memory: {_size(self.result_bytes)}"
         summary = f"{comparison}\n{size} for {self.batch_size} samples."
+        if self.dense:
+            largest = sorted(self.dense.items(), key=lambda item: -item[1])
+            listed = ", ".join(f"{name} ({_size(count)})" for name, count in largest[:5])
+            summary += (
+                f"\nlazy_grad and clipped_grad hold {_size(sum(self.dense.values()))} of it "
+                "densely: "
+                f"{listed}{f' and {len(largest) - 5} more' * (len(largest) > 5)}."
+            )
         return "\n\n".join([title, *map(str, self.obstacles), summary])
 
 

@@ -1,7 +1,7 @@
 """Selections whose size depends on values, such as `x[mask]`, where all samples give one size.
 
 Models select what is the same size in practice: the labels that are not ignored, the one
-end-of-text token, the slots for an image. Where the sizes differ, vmap's own error stands.
+end-of-text token, the slots for an image. Where the sizes differ, the run fails.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from batchrules import _torch
 from batchrules._per_sample.branches import physical
-from batchrules._per_sample.needs import Notes
+from batchrules._per_sample.needs import SELECTIONS, Notes
 
 _NONZERO = (torch.nonzero, Tensor.nonzero, torch.argwhere, Tensor.argwhere)
 _MASKED_SELECT = (torch.masked_select, Tensor.masked_select)
@@ -30,7 +31,10 @@ class EqualSelections(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = self._select(func, args, kwargs) if args else None
-        return func(*args, **kwargs) if result is None else result
+        if result is None:
+            return func(*args, **kwargs)
+        self._notes.used.add(SELECTIONS)
+        return result
 
     def _select(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.__getitem__:
@@ -53,11 +57,13 @@ class EqualSelections(TorchFunctionMode):
             return None
         counts = physical(tensor.ne(0).sum(), self._level)
         assert counts is not None
-        with torch._C._DisableFuncTorch():
+        with _torch.without_transforms():
             sizes = counts.flatten().tolist()
         if len(set(sizes)) > 1:
-            self._notes.unequal = sizes
-            return None
+            self._notes.unequal, self._notes.caught = sizes, True  # In case the model catches it.
+            raise RuntimeError(
+                "A selection by value has a dynamic shape: samples select unequally."
+            )
         self._notes.counts.append(sizes[0])
         return torch.nonzero_static(tensor.detach(), size=sizes[0])
 

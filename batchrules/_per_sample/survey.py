@@ -5,10 +5,9 @@ PyTorch call that it makes is tried under vmap on its own.
 """
 
 import inspect
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,19 +16,21 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batchrules import _switch
-from batchrules._per_sample import causes, interrupts, loop, noise, vectorised
+from batchrules import _torch
+from batchrules._per_sample import causes, interrupts, vectorised
 from batchrules._per_sample.batch import Batch
 from batchrules._per_sample.branches import Branches
-from batchrules._per_sample.loop import Problem
+from batchrules._per_sample.loop import Loop
 from batchrules._per_sample.model import Model
-from batchrules._per_sample.needs import Needs, Notes
+from batchrules._per_sample.needs import SELECTIONS, VALUES, Needs
+from batchrules._per_sample.noise import PythonNoise, TorchNoise
+from batchrules._per_sample.problem import Problem
 from batchrules._per_sample.report import Obstacle
 from batchrules._per_sample.scratch import is_new
+from batchrules._per_sample.snapshot import Snapshot
 
 # What a tensor is under vmap. per_sample_grad can turn a scratch tensor into a sample's own.
 _SHARED, _SCRATCH, _OWN = range(3)
@@ -37,7 +38,7 @@ _ESCAPES = (Tensor.numpy, Tensor.__array__)
 
 
 class _Trial(NamedTuple):
-    error: Exception | None
+    error: str | None
     values: list[str]  # What the call's branches were told.
     counts: Sequence[int] = ()  # The sizes of its selections.
 
@@ -49,32 +50,22 @@ class _Site:
     function: str
     place: causes.Place
     owner: Any  # The autograd.Function in whose forward it is, if any.
-    error: Exception | None = None
+    error: str | None = None
     writes_scratch: bool = False
     values: dict[int, list[str]] = field(default_factory=dict)  # By sample.
     counts: dict[int, list[int]] = field(default_factory=dict)  # By sample.
     tried: set[Any] = field(default_factory=set)
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
-    """In a compiled model, Dynamo would trace the survey itself."""
-    loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
-
-
 @contextmanager
 def _outside_checkpoints() -> Iterator[None]:
     """A checkpoint around a trial would take the trial's operators for the model's own."""
-    with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), _disable_current_modes():
+    with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), _torch.without_dispatch_modes():
         yield
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _storage_owner(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    return [leaf for leaf in _torch.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _forward_methods(base: Any) -> dict[CodeType, Any]:
@@ -88,8 +79,10 @@ def _forward_methods(base: Any) -> dict[CodeType, Any]:
 
 
 class Survey(TorchFunctionMode):
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, snapshot: Snapshot) -> None:
         super().__init__()
+        self._loop = Loop(problem, snapshot)
+        self._loop.copy_all()
         self._problem = problem
         self._kinds = WeakIdKeyDictionary()
         self._sites: dict[Any, _Site] = {}
@@ -102,24 +95,25 @@ class Survey(TorchFunctionMode):
         """Runs the forward pass of one sample."""
         problem, model = self._problem, self._problem.model
         self._row, self._escaped = row, False
-        leaves = [parameter.detach().requires_grad_() for parameter in model.parameters]
-        buffers = [buffer.clone() for buffer in model.buffers]
-        sample = [loop.own_copy(problem, t) for t in problem.batch.rows(range(row, row + 1))]
-        self._mark([*model.module.parameters(), *leaves], _SHARED)
-        self._mark(buffers, _SCRATCH)
-        self._mark(sample, _OWN)
-        with model.using(leaves, buffers), _uncompiled(), self, interrupts.allowed():
-            problem.evaluate(sample)
+
+        def forward(sample: list[Tensor]) -> None:
+            self._mark([*model.parameters, *model.frozen.values()], _SHARED)
+            self._mark(list(model.state.values()), _SCRATCH)
+            self._mark(sample, _OWN)
+            with self:
+                problem.evaluate(sample)
+
+        self._loop.run(row, forward)
 
     def obstacles(self) -> list[Obstacle]:
         found = (_obstacle(site) for site in self._sites.values())
         return [*self._functions, *filter(None, found)]
 
     def _kind(self, tensor: Tensor) -> int:
-        return int(self._kinds.get(_storage_owner(tensor), _OWN if self._escaped else _SHARED))
+        return int(self._kinds.get(_torch.base_of(tensor), _OWN if self._escaped else _SHARED))
 
     def _mark(self, tensors: list[Tensor], kind: int) -> None:
-        for owner in map(_storage_owner, tensors):
+        for owner in map(_torch.base_of, tensors):
             self._kinds[owner] = max(kind, self._kinds.get(owner, _SHARED))
 
     def __torch_function__(
@@ -129,28 +123,32 @@ class Survey(TorchFunctionMode):
         inputs = _tensors((args, kwargs))
         own = any(self._kind(tensor) == _OWN for tensor in inputs)
         if getattr(func, "__name__", "") != "__get__":
-            self._examine(func, args, kwargs, own)
-        before = None if own else noise.torch_state()
-        versions = [tensor._version for tensor in inputs]
+            self._examine(func, args, kwargs)
+        before = None if own else TorchNoise()
+        versions = [_torch.version_of(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
 
-        written = [t for t, version in zip(inputs, versions) if t._version != version]
-        if own or before != noise.torch_state():
+        written = [t for t, version in zip(inputs, versions) if _torch.version_of(t) != version]
+        if before is None or before.was_drawn():
             self._mark([*written, *_tensors(result)], _OWN)
         else:
             self._mark([t for t in _tensors(result) if is_new(t, func, inputs)], _SCRATCH)
         self._escaped |= own and func in _ESCAPES
         return result
 
-    def _examine(self, func: Callable[..., Any], args: Any, kwargs: Any, own: bool) -> None:
+    def _examine(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
         stack = list(traceback.walk_stack(inspect.currentframe()))
         model, owner = self._problem.model, None
         for depth, (frame, _) in reversed(list(enumerate(stack))):
             if function := self._forwards.get(frame.f_code):
-                if fault := causes.function_fault(function):
+                if function is CheckpointFunction:
+                    what, remedy = causes.REENTRANT
                     place = causes.place(model, stack[depth + 1 :])
-                    self._functions[Obstacle(fault[0], *place, "loop", fault[1])] = None
-                if fault or not function.generate_vmap_rule:
+                    self._functions[Obstacle(what, *place, "loop", remedy)] = None
+                if (
+                    function is CheckpointFunction
+                    or function.vmap is not torch.autograd.Function.vmap
+                ):
                     return
                 owner = function
 
@@ -163,10 +161,7 @@ class Survey(TorchFunctionMode):
             return
         site.tried.add(form)
 
-        if func is Tensor.tolist:
-            trial = _Trial(None, [repr(args[0].tolist())] if own else [])
-        else:
-            trial = self._try(func, args, kwargs, _OWN)
+        trial = self._try(func, args, kwargs, _OWN)
         if trial.error and any(self._kind(tensor) == _SCRATCH for tensor in inputs):
             trial = self._try(func, args, kwargs, _SCRATCH)
             site.writes_scratch = trial.error is None
@@ -192,26 +187,33 @@ class Survey(TorchFunctionMode):
             for key, tensor in inputs.items():
                 value = batched[key][0] if key in batched else tensor.detach()
                 copies[key] = value * holder[0] if tensor.requires_grad else value.clone()
-            call = tree_map_only(Tensor, lambda t: copies[id(t)].to(t.dtype), (args, kwargs))
+            call = _torch.pytree.tree_map_only(
+                Tensor, lambda t: copies[id(t)].to(t.dtype), (args, kwargs)
+            )
             with torch.set_grad_enabled(grad_mode):
                 outputs = _tensors(func(*call[0], **call[1]))
             terms = (output.sum().real.float().cpu() for output in outputs if output.requires_grad)
             return sum(terms, holder[0])
 
-        problem = Problem(Model(holder), loss, Batch((batched, torch.zeros(2)), {}))
-        branches, notes = Branches(splits=False), Notes()
+        name = self._problem.name
+        problem = Problem(
+            name, Model(holder, name), loss, Batch((batched, torch.zeros(2)), {}, name)
+        )
+        branches = Branches(splits=False)
+        run = vectorised.Run(problem, Needs(frozenset({SELECTIONS, VALUES})), branches)
         try:
             with (
                 interrupts.held(),
-                noise.forked(),
+                PythonNoise(None).forked(),
                 torch.enable_grad(),
-                _switch.strict(),
                 _outside_checkpoints(),
             ):
-                vectorised.run(problem, range(2), branches, Needs(selections=True), notes)
+                run.part(range(2))
         except Exception as error:
-            return _Trial(error, [])
-        return _Trial(None, branches.taken, notes.counts)
+            return _Trial(causes.first_line(error), [])
+        if run.notes.operators:
+            return _Trial(causes.no_rule(run.notes.operators[0]), [])
+        return _Trial(None, branches.taken, run.notes.counts)
 
 
 def _obstacle(site: _Site) -> Obstacle | None:
@@ -223,8 +225,8 @@ def _obstacle(site: _Site) -> Obstacle | None:
 
 def _bare_obstacle(site: _Site) -> Obstacle | None:
     if site.error:
-        what, remedy = causes.explain(site.function, site.error)
-        return Obstacle(what, *site.place, "loop", remedy)
+        what = f"{site.function}: {site.error}"
+        return Obstacle(what, *site.place, "loop", causes.remedy_for(site.error))
     if site.counts:
         what = f"{site.function} has a dynamic shape, as it selects by value"
         if len(set(map(tuple, site.counts.values()))) > 1:

@@ -9,96 +9,144 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.eager_transforms import enable_inplace_requires_grad, grad_increment_nesting
-from torch._functorch.vmap import vmap_increment_nesting
-from torch.autograd.graph import _engine_run_backward
 
-from batchrules._per_sample import interrupts
+from batchrules import _torch
+from batchrules._per_sample import factors, functions, interrupts, stand_ins
 from batchrules._per_sample.batch import Rows
 from batchrules._per_sample.branches import Branches
-from batchrules._per_sample.loop import Part, Problem, graph_nodes, hooked
+from batchrules._per_sample.escapes import Escapes
+from batchrules._per_sample.loop import graph_nodes, parameter_write
 from batchrules._per_sample.model import is_small
-from batchrules._per_sample.needs import Needs, Notes
+from batchrules._per_sample.needs import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Needs, Notes
+from batchrules._per_sample.problem import Part, Problem
 from batchrules._per_sample.scratch import OwnScratch
 from batchrules._per_sample.selections import EqualSelections
+from batchrules._per_sample.values import PythonValues
+from batchrules._per_sample.watch import Watch
 
 
 @contextmanager
 def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
+    caching = torch.is_autocast_cache_enabled()
     with (
-        vmap_increment_nesting(size, "different") as vmap_level,
+        _torch.vmap_increment_nesting(size, "different") as vmap_level,
         branches.watching(vmap_level),
-        grad_increment_nesting() as grad_level,
-        enable_inplace_requires_grad(True),
+        _torch.grad_increment_nesting() as grad_level,
+        _torch.enable_inplace_requires_grad(True),
         torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
     ):
-        yield vmap_level, grad_level
+        try:
+            torch.set_autocast_cache_enabled(False)  # It would keep transformed weights.
+            yield vmap_level, grad_level
+        finally:
+            torch.set_autocast_cache_enabled(caching)
 
 
-def run(problem: Problem, rows: Rows, branches: Branches, needs: Needs, notes: Notes) -> Part:
-    """A write that `needs` does not allow raises first, so a run can always be repeated."""
-    model, size = problem.model, len(rows)
-    weights = [problem.stand_in(parameter) for parameter in model.parameters]
-    inputs = [problem.stand_in(tensor) for tensor in problem.batch.rows(rows)]
-    own = [needs.writable and is_small(buffer) for buffer in model.buffers]
-    buffers = [(b.expand(size, *b.shape) if o else b).clone() for b, o in zip(model.buffers, own)]
+class Run:
+    """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
 
-    with _transforms(size, branches) as (vmap_level, grad_level), ExitStack() as aids:
-        leaves = [_functorch._wrap_for_grad(w, grad_level).requires_grad_() for w in weights]
-        sample = [_functorch._add_batch_dim(t, 0, vmap_level).unsqueeze(0) for t in inputs]
-        if needs.writable:
-            sample = [tensor.clone() for tensor in sample]
-            buffers = [
-                _functorch._add_batch_dim(b, 0, vmap_level) if o else b
-                for b, o in zip(buffers, own)
-            ]
-        buffers = [_functorch._wrap_for_grad(buffer, grad_level) for buffer in buffers]
-        for tensor, original in zip(sample, problem.batch.tensors):
-            if original.requires_grad:
-                tensor.requires_grad_()
-        aids.enter_context(model.using(leaves, buffers))
-        if needs.selections:
-            aids.enter_context(EqualSelections(vmap_level, notes))
-        if needs.writable:
-            aids.enter_context(OwnScratch(sample[0], branches, needs, notes))
-        with interrupts.allowed():
-            loss = problem.evaluate(sample)
-            found = hooked(model.parameters, _gradients(loss, leaves, problem.create_graph))
+    def __init__(self, problem: Problem, needs: Needs, branches: Branches) -> None:
+        self._problem, self._needs, self._branches = problem, needs, branches
+        self.notes, self.escapes = Notes(), Escapes()
 
-    def stacked(tensor: Tensor) -> Tensor:
-        # The gradient transform has ended, and its wrappers with it.
-        return _functorch._remove_batch_dim(_functorch.unwrap_if_dead(tensor), vmap_level, size, 0)
+    def part(self, rows: Rows, factored: bool = False) -> Part:
+        problem, model, size = self._problem, self._problem.model, len(rows)
+        outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
+        originals = [*model.parameters, *outside]
+        weights = [problem.stand_in(tensor) for tensor in originals]
+        inputs = [problem.stand_in(tensor) for tensor in problem.batch.rows(rows)]
+        shared, own = self._written_state(size)
 
-    losses = stacked(loss)
-    _refuse_hidden_parameters(problem, weights, losses)
-    return Part([None if g is None else stacked(g) for g in found], problem.stand_in(losses))
+        with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
+            self.escapes.start()
+            stack.enter_context(self._watching(inputs, level))
+            leaves = (_torch.tracked(weight, grad_level).requires_grad_() for weight in weights)
+            swaps = {t: stand_ins.imitate(t, leaf) for t, leaf in zip(originals, leaves)}
+            swaps |= {t: _torch.tracked(copy, grad_level) for t, copy in shared.items()}
+            for tensor, copy in own.items():
+                swaps[tensor] = _torch.tracked(_torch.batched(copy, level), grad_level)
+            sample = [_torch.batched(tensor, level).unsqueeze(0) for tensor in inputs]
+            if self._needs.inputs:
+                sample = [tensor.clone() for tensor in sample]
+            for tensor, original in zip(sample, problem.batch.tensors):
+                if original.requires_grad:
+                    tensor.requires_grad_()
 
+            stack.enter_context(stand_ins.swapped(model, list(swaps), list(swaps.values())))
+            self._enter_aids(stack, sample[0], level, grad_level)
+            terms = stack.enter_context(factors.collected(size)) if factored else {}
+            with interrupts.Allowed():
+                loss, aux = problem.evaluate(sample)
+                found = self._gradients(loss, factored)
 
-def _gradients(loss: Tensor, leaves: list[Tensor], create_graph: bool) -> Sequence[Tensor | None]:
-    if not loss.requires_grad:
-        return [None] * len(leaves)
-    # torch.autograd.grad would switch off the function modes, which a checkpoint needs again.
-    return _engine_run_backward(
-        (loss,),
-        (torch.ones_like(loss),),
-        create_graph,
-        create_graph,
-        tuple(leaves),
-        allow_unreachable=True,
-        accumulate_grad=False,
-    )
+        losses = _torch.unbatched(loss, level, size)
+        _refuse_hidden_parameters(problem, weights, losses)
+        gradients = [None if g is None else _torch.unbatched(g, level, size) for g in found]
+        if aux is not None:
+            stacked = lambda tensor: problem.stand_in(_torch.unbatched(tensor, level, size))
+            aux = _torch.pytree.tree_map_only(Tensor, stacked, aux)
+        return Part(gradients, problem.stand_in(losses), aux, terms)
+
+    def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """Copies that the samples share, and copies with a row for each."""
+        state, needs = self._problem.model.state, self._needs
+        written = [state[name] for name in needs.state if name in state]
+        own = [tensor for tensor in written if needs.own_state and is_small(tensor)]
+        shared = [tensor for tensor in written if not (needs.own_state and is_small(tensor))]
+        return dict(zip(shared, stand_ins.copies(shared))), dict(
+            zip(own, stand_ins.copies(own, size))
+        )
+
+    @contextmanager
+    def _watching(self, inputs: list[Tensor], level: int) -> Iterator[None]:
+        problem, model, notes = self._problem, self._problem.model, self.notes
+        guarded = dict(model.state)
+        if not problem.may_write_parameters:
+            guarded |= dict(zip(model.names, model.parameters)) | model.frozen
+        tensors = [*guarded.values(), *inputs]
+        watch = Watch(tensors, [True] * len(tensors), level, leaves=bool(self._needs.aids))
+        try:
+            with watch:
+                yield
+        finally:
+            names, writes = list(guarded), watch.take_writes()
+            notes.operators, notes.leaves = watch.loops, list(watch.leaves.values())
+            notes.own_generator = bool(watch.generators)
+            notes.caught |= bool(watch.record.errors or writes)
+            notes.inputs = any(index >= len(names) for index in writes)
+            notes.state = {names[index] for index in writes if index < len(names)}
+            for name in notes.state - model.state.keys():
+                raise parameter_write(problem, name) from None
+
+    def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int, grad_level: int) -> None:
+        aids, notes = self._needs.aids, self.notes
+        # An outer graph would go through the Function's forward, and not through its backward.
+        if FUNCTIONS in aids and not self._problem.create_graph:
+            stack.enter_context(functions.as_plain_operators(grad_level, notes))
+        if SELECTIONS in aids:
+            stack.enter_context(EqualSelections(level, notes))
+        if VALUES in aids:
+            stack.enter_context(PythonValues(notes))
+        if SCRATCH in aids:
+            stack.enter_context(OwnScratch(batched, level, self._needs, notes))
+
+    def _gradients(self, loss: Tensor, factored: bool) -> Sequence[Tensor | None]:
+        leaves = self._problem.model.parameters
+        if not loss.requires_grad:
+            return [None] * len(leaves)
+        if factored:
+            factors.divert(loss, leaves)
+        return _torch.gradients(loss, tuple(leaves), self._problem.create_graph)
 
 
 def _refuse_hidden_parameters(problem: Problem, weights: list[Tensor], tensor: Tensor) -> None:
-    """A use of a parameter itself, not of its stand-in, would be missing from the gradient."""
+    """A tensor that was computed from a parameter before the call has a graph of its own."""
     if not tensor.requires_grad:
         return
     names = dict(zip(map(id, problem.model.parameters), problem.model.names))
-    nodes = graph_nodes(tensor, stop={weight.grad_fn for weight in weights})
-    for used in [tensor, *(getattr(node, "variable", None) for node in nodes)]:
-        if name := names.get(id(used)):
+    for node in graph_nodes(tensor, stop={weight.grad_fn for weight in weights}):
+        if name := names.get(id(getattr(node, "variable", None))):
             raise RuntimeError(
-                f"the parameter {name} is used through a reference kept outside the model, "
-                "such as a closure. Read it from the model at each call."
+                f"the parameter {name} is used through a tensor that was computed from it before "
+                "the call, such as a stored view. Compute that in the forward pass."
             )

@@ -11,8 +11,8 @@ std::atomic<bool> switched_on{true};
 // not. PyTorch carries the excluded dispatch keys there, so each mode is the exclusion of a key
 // that no tensor has in a released wheel.
 constexpr c10::DispatchKey kModeKeys[] = {c10::DispatchKey::TESTING_ONLY_GenericWrapper,
-                                          c10::DispatchKey::TESTING_ONLY_GenericMode,
-                                          c10::DispatchKey::FPGA, c10::DispatchKey::Metal};
+                                          c10::DispatchKey::Vulkan, c10::DispatchKey::FPGA,
+                                          c10::DispatchKey::Metal};
 
 }  // namespace
 

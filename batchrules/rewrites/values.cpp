@@ -1,32 +1,41 @@
-// Operators that turn a tensor into a Python value. A bare vmap refuses them. per_sample_grad
-// answers if all samples agree, and otherwise splits the batch.
-#include <bit>
+// Operators that turn a tensor into a Python value. A bare vmap refuses them. The model runner and
+// split_by_value answer if all samples agree, and otherwise split the batch.
+#include <torch/library.h>
 
 #include "batchrules/core/rules.h"
 
 namespace batchrules {
 namespace {
 
-// Whether the answer may differ between the samples of per_sample_grad.
+// Whether the answer may differ between samples that can be split.
 bool branches() {
   return mode_on(Mode::kBranchOnValues) &&
          any_tensor(Call::current().values(), [](const Tensor& t) { return batch_levels(t) != 0; });
 }
 
-std::optional<Scalar> item(const Tensor& self) {
-  if (!branches() || self.sym_numel() != 1) return std::nullopt;
-  // Defined in Python. It returns only if all the values are equal.
+// The value that all samples have, as a plain tensor.
+Tensor agreed(const Tensor& self) {
+  // Defined in Python. It returns only if the samples agree.
   static const auto agree =
       c10::Dispatcher::singleton().findSchemaOrThrow("batchrules::_agree", "");
-  const int64_t level = std::bit_width(batch_levels(self)) - 1;
-  Scalar value;
+  const Dims levels = levels_by_dim(self);
+  Tensor value = innermost_value(self);
   without_transforms([&] {
-    const auto values = innermost_value(self).reshape(-1);  // [B]
-    Stack arguments{values, level};
-    agree.callBoxed(arguments);
-    value = values[0].item();
+    Stack arguments{value, levels};
+    if (batch_levels(self) != 0) agree.callBoxed(arguments);
+    for (int64_t dim = value.dim() - 1; dim >= 0; --dim) {
+      if (levels[dim] != 0) value = value.select(dim, 0);
+    }
   });
   return value;
+}
+
+std::optional<Scalar> item(const Tensor& self) {
+  if (!branches() || self.sym_numel() != 1) return std::nullopt;
+  const Tensor value = agreed(self);
+  Scalar number;
+  without_transforms([&] { number = value.item(); });
+  return number;
 }
 
 // These three reduce to a truth value first, so that they split a batch in two at most.
@@ -47,6 +56,12 @@ std::optional<bool> allclose(const Tensor& self, const Tensor& other, double rto
 }
 
 }  // namespace
+
+// For tolist(), which does not pass through the dispatcher.
+TORCH_LIBRARY_FRAGMENT(batchrules, library) {
+  library.def("_agreed(Tensor self) -> Tensor");
+  library.impl("_agreed", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, agreed);
+}
 
 RULES(rules) {
   rules.rewrite<item>("item", "_local_scalar_dense");

@@ -1,0 +1,76 @@
+"""Tries some samples under vmap, and adds an aid after each failure while one may help."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from batchrules import _switch
+from batchrules._per_sample import overrides, vectorised
+from batchrules._per_sample.batch import Rows
+from batchrules._per_sample.branches import Branches, Disagreement
+from batchrules._per_sample.causes import Failure
+from batchrules._per_sample.loop import ParameterWrite
+from batchrules._per_sample.needs import ALL_AIDS, SELECTIONS, Needs, Notes
+from batchrules._per_sample.problem import LossError, Part, Problem
+from batchrules._per_sample.snapshot import Snapshot
+
+Outcome = Part | Failure | None  # None if the branches have ended the run.
+
+# A loop would not help with these. In doubt, it is run to find out.
+_FINAL = (LossError, ParameterWrite, MemoryError, torch.OutOfMemoryError, Warning)
+_CAUGHT = Failure(
+    "It catches an error that is vmap's, or that only some samples raise.", lasting=False
+)
+
+
+class Attempts:
+    """Remembers the aids that one mode of a model needs."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self.needs = Needs()
+        self._aids = frozenset(ALL_AIDS)
+
+    def run(
+        self, problem: Problem, snapshot: Snapshot, rows: Rows, branches: Branches, factored: bool
+    ) -> tuple[Outcome, Notes]:
+        needs = self.needs
+
+        def once() -> tuple[Outcome, Notes]:
+            branches.taken.clear()
+            run = vectorised.Run(problem, needs, branches)
+            try:
+                return self._outcome(problem, run, rows, branches, factored), run.notes
+            finally:
+                snapshot.restore()
+                run.escapes.settle()
+
+        while True:
+            outcome, notes = once()
+            if not isinstance(outcome, Failure):
+                self.needs = replace(needs, aids=self.needs.aids | (needs.aids & notes.used))
+                return outcome, notes
+            if notes.unequal:
+                # Keeping only the draws that select equally many would skew them.
+                if once()[1].unequal != notes.unequal:
+                    self._aids -= {SELECTIONS}
+                    self.needs = replace(self.needs, aids=self.needs.aids - {SELECTIONS})
+                return outcome, notes
+            tried, needs = needs, needs.after(notes, self._aids)
+            if needs == tried:
+                return outcome, notes
+
+    def _outcome(
+        self, problem: Problem, run: vectorised.Run, rows: Rows, branches: Branches, factored: bool
+    ) -> Outcome:
+        try:
+            with _switch.strict() if self._strict else nullcontext(), overrides.uncompiled():
+                part = run.part(rows, factored)
+        except (Disagreement, Exception) as error:
+            if branches.ended:  # The signal may have been turned into another error.
+                return None
+            if not isinstance(error, Exception) or isinstance(error, _FINAL):
+                raise
+            return Failure.of(error, problem.model)
+        return None if branches.ended else _CAUGHT if run.notes.caught else part

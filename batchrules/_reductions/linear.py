@@ -1,0 +1,93 @@
+"""The reductions that are linear in each gradient: weighted sums, and products with queries."""
+
+import torch
+from torch import Tensor
+
+from batchrules._reductions import arithmetic
+from batchrules._reductions.gradient import Gradient, is_shared
+from batchrules._reductions.terms import table_sums
+
+_CPU_TILE, _DEVICE_TILE = 2**19, 2**25  # Elements: in the cache, or enough to fill a card.
+
+
+def tile_size(gradient: Gradient) -> int:
+    return _CPU_TILE if gradient.layout.device.type == "cpu" else _DEVICE_TILE
+
+
+def tile_height(gradient: Gradient, samples: int | None = None) -> int:
+    """Enough rows to repay packing the right factors, which each tile does anew."""
+    row = (samples or gradient.size) * gradient.layout.columns
+    tokens = max((block.tokens for block in gradient.blocks), default=0)
+    return max(tile_size(gradient) // max(row, 1), min(tokens, 48), 1)
+
+
+def weighted_sum(gradient: Gradient, weights: Tensor, total: Tensor | None = None) -> Tensor:
+    """[R, C] for weights [B]. It is added to `total`, in place, if there is one."""
+    layout = gradient.layout
+    weights = weights.to(layout.device, layout.wide)
+    for block in gradient.blocks:
+        left, right = block.factors(layout.wide)
+        if left.shape[2] < right.shape[2]:
+            left = left * weights[:, None, None]
+        else:
+            right = right * weights[:, None, None]
+        left, right = left.flatten(0, 1).T, right.flatten(0, 1)
+        if total is None and len(left) == layout.rows:
+            total = arithmetic.matrix_product(left, right)
+        else:
+            total = layout.zeros(layout.rows, layout.columns) if total is None else total
+            arithmetic.add_product(total[block.first : block.end], left, right)
+    if lookup := gradient.lookup:
+        indices, rows = lookup.indices.flatten(), lookup.rows.flatten(0, 1)
+        scales = weights[:, None].expand_as(lookup.indices).flatten()
+        if total is None:
+            total = table_sums(rows[None], indices[None], scales[None], layout.rows)[0]
+        else:
+            total.index_add_(0, indices.clamp(min=0), rows * scales[:, None])
+    if (dense := gradient.dense) is not None:
+        if is_shared(dense):
+            dense, weights = dense[:1], weights.sum(0, keepdim=True)
+        summed = arithmetic.matrix_product(weights[None], dense.flatten(1).to(layout.wide))
+        summed = summed.view(layout.rows, layout.columns)
+        total = summed if total is None else total.add_(summed)
+    return layout.zeros(layout.rows, layout.columns) if total is None else total
+
+
+def dot(gradient: Gradient, queries: Tensor) -> Tensor:
+    """[Q, R, C] -> [B, Q]"""
+    tokens = max((block.tokens for block in gradient.blocks), default=0)
+    # A query costs T products from the factors. Forming costs T for all, and then one each.
+    if len(queries) * tokens > 2 * (len(queries) + tokens):
+        products = gradient.layout.zeros(gradient.size, len(queries))
+        for first, tile in gradient.tiles(tile_height(gradient)):
+            rows = queries[:, first : first + tile.shape[1]]
+            arithmetic.add_product(products, tile.flatten(1), rows.flatten(1).T)
+        return products
+    products = factored_dot(gradient, queries)
+    if gradient.dense is not None:
+        rows = gradient.dense[:1] if is_shared(gradient.dense) else gradient.dense
+        rows = rows.flatten(1).to(queries.dtype)
+        products += arithmetic.matrix_product(rows, queries.flatten(1).T)
+    return products
+
+
+def factored_dot(gradient: Gradient, queries: Tensor) -> Tensor:
+    """Of its terms alone."""
+    size, columns = gradient.size, gradient.layout.columns
+    products = gradient.layout.zeros(len(queries), size)
+    for block in gradient.blocks:
+        left, right = block.factors(queries.dtype)
+        matrices = queries[:, block.first : block.end]
+        if left.shape[2] < columns:  # The product is as wide as the narrower factor.
+            left, right, matrices = right, left, matrices.mT
+        step = max(1, tile_size(gradient) // right.numel())
+        left, right = left.flatten(0, 1)[None], right.flatten(0, 1)
+        for total, some in zip(products.split(step), matrices.split(step)):
+            total += arithmetic.product(left, some).mul_(right).view(len(some), size, -1).sum(2)
+    if lookup := gradient.lookup:
+        indices = lookup.indices.flatten()
+        step = max(1, tile_size(gradient) // lookup.rows.numel())
+        for total, some in zip(products.split(step), queries.split(step)):
+            terms = some.index_select(1, indices.clamp(min=0)).mul_(lookup.rows.flatten(0, 1))
+            total += torch.where(indices >= 0, terms.sum(2), 0).view(len(some), size, -1).sum(2)
+    return products.T

@@ -1,0 +1,106 @@
+"""The factored forms of a contribution to B gradients of one parameter."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Patches:
+    """What a filter sees at each place of images [B, N, C, *S]. They are cut out on demand."""
+
+    images: Tensor
+    places: tuple[int, ...]  # The sizes of the convolution's output.
+    filter: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        size, count, channels = self.images.shape[:3]
+        return size, count * math.prod(self.places), channels * math.prod(self.filter)
+
+    def __getitem__(self, samples: Tensor | slice) -> "Patches":
+        return replace(self, images=self.images[samples])
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        """[B, N * places, C * filter]"""
+        pads = [side for each in reversed(self.padding) for side in (each, each)]
+        images = F.pad(self.images.to(dtype), pads) if any(pads) else self.images.to(dtype)
+        steps = images.stride()[3:]
+        windows = images.as_strided(
+            (*images.shape[:2], *self.places, images.shape[2], *self.filter),
+            (
+                *images.stride()[:2],
+                *(step * each for step, each in zip(steps, self.stride)),
+                images.stride(2),
+                *(step * each for step, each in zip(steps, self.dilation)),
+            ),
+        )
+        # A copy is quick along its last dimension, so the longer of the two candidates goes there.
+        dims = len(self.places)
+        if self.places[-1] <= self.filter[-1]:
+            return windows.reshape(self.shape)
+        turned = windows.movedim(tuple(range(1, dims + 2)), tuple(range(-dims - 1, 0)))
+        return turned.reshape(len(images), self.shape[2], self.shape[1]).mT
+
+
+@dataclass(frozen=True)
+class Outer:
+    """left^T right, in the P rows of the parameter from `first` on."""
+
+    first: int
+    left: Tensor  # [B, T, P]
+    right: Tensor | Patches  # [B, T, C]
+
+    @property
+    def end(self) -> int:
+        return self.first + self.left.shape[2]
+
+    @property
+    def tokens(self) -> int:
+        return self.left.shape[1]
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.left.to(dtype), self.right.to(dtype)
+
+    def of(self, samples: Tensor | slice) -> "Outer":
+        return Outer(self.first, self.left[samples], self.right[samples])
+
+    def between(self, first: int, end: int) -> "Outer":
+        """Some of its rows."""
+        return Outer(first, self.left[:, :, first - self.first : end - self.first], self.right)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Each row is added to the parameter's row of its index. That of index -1 is ignored."""
+
+    indices: Tensor  # [B, T]
+    rows: Tensor  # [B, T, C]
+
+    def of(self, samples: Tensor | slice) -> "Lookup":
+        return Lookup(self.indices[samples], self.rows[samples])
+
+    def coalesced(self, dtype: torch.dtype) -> "Lookup":
+        """With no index twice in a sample, and zeros in the rows that are left over.
+
+        Rows that cancel do so here, once, so that the norm and the sum see the same numbers.
+        """
+        indices, order = self.indices.sort(1)
+        slots = (indices != indices.roll(1, 1)).cumsum(1).clamp_(min=1).sub_(1)
+        places = torch.empty_like(slots).scatter_(1, order, slots.where(indices >= 0, -1))
+        rows = table_sums(self.rows.to(dtype), places, None, slots.shape[1])
+        return Lookup(torch.full_like(slots, -1).scatter_(1, slots, indices), rows)
+
+
+def table_sums(rows: Tensor, indices: Tensor, scales: Tensor | None, count: int) -> Tensor:
+    """Rows [L, T, C], times scales [L, T], summed by indices [L, T] -> [L, count, C]."""
+    return torch.ops.batchrules.table_gradient.default(rows, indices, None, scales, count, -1, True)
+
+
+Term = Outer | Lookup

@@ -1,0 +1,379 @@
+// Factored gradients. One sample's gradient of a weight matrix is L^T R, for two matrices with a
+// row for each of its T tokens, and that of a table is T rows with their indices. Before the last
+// backward pass of a run, this rewires its graph so that the layers hand those factors to Python
+// and skip the product. Any other use of a parameter still sends it a dense gradient.
+#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/library.h>
+
+#include <unordered_set>
+
+#include "batchrules/core/fused_autograd.h"
+#include "batchrules/core/releases.h"
+
+namespace batchrules {
+namespace {
+
+namespace autograd = torch::autograd;
+namespace nodes = torch::autograd::generated;
+using autograd::Edge;
+using autograd::Node;
+
+template <class Kind>
+Kind* as(Node& node) {
+  return typeid(node) == typeid(Kind) ? static_cast<Kind*>(&node) : nullptr;
+}
+
+template <class... Kinds>
+bool is_any(Node& node) {
+  return (as<Kinds>(node) || ...);
+}
+
+// A hook must see the gradient that it sees in a loop.
+bool has_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
+         !node.post_hooks().empty() || !node.retains_grad_hooks().empty();
+}
+
+Dims sizes_at(const Edge& edge) {
+  return C10_AS_INTARRAYREF_SLOW(edge.function->input_metadata(edge.input_nr).shape_as_dim_vector())
+      .vec();
+}
+
+Dims fixed(const Shape& sizes) { return C10_AS_INTARRAYREF_SLOW(sizes).vec(); }
+
+// Where the elements of a tensor lie in a parameter, counted as if that were contiguous.
+struct View {
+  int64_t parameter;
+  Edge leaf;
+  int64_t
+      width;  // The parameter is a matrix of this many columns, with a row for each first index.
+  Dims sizes, strides;
+  int64_t offset;
+
+  // The view that output `index` of `node` is of this one.
+  std::optional<View> through(Node& node, int64_t index, const Dims& result) const {
+    View view = *this;
+    view.sizes = result;
+    const auto wrapped = [&](int64_t dim) { return c10::maybe_wrap_dim(dim, std::ssize(sizes)); };
+    if (as<nodes::TBackward0>(node)) {
+      std::ranges::reverse(view.strides);
+    } else if (const auto* swap = as<nodes::TransposeBackward0>(node)) {
+      std::swap(view.strides[wrapped(swap->dim0)], view.strides[wrapped(swap->dim1)]);
+    } else if (const auto* order = as<nodes::PermuteBackward0>(node)) {
+      for (size_t i = 0; i < sizes.size(); ++i) view.strides[i] = strides[wrapped(order->dims[i])];
+    } else if (const auto* slice = as<nodes::SliceBackward0>(node)) {
+      const int64_t dim = wrapped(slice->dim), start = slice->start.value_or(0).expect_int();
+      view.offset += strides[dim] * (start < 0 ? std::max<int64_t>(start + sizes[dim], 0) : start);
+      view.strides[dim] *= slice->step.expect_int();
+    } else if (const auto* split = as<nodes::SplitBackward0>(node)) {
+      view.offset += strides[wrapped(split->dim)] * index * split->split_size.expect_int();
+    } else if (const auto* parts = as<nodes::SplitWithSizesBackward0>(node)) {
+      for (int64_t i = 0; i < index; ++i) {
+        view.offset += strides[wrapped(parts->dim)] * parts->split_sizes[i].expect_int();
+      }
+    } else if (as<nodes::ExpandBackward0>(node)) {
+      view.strides = std::get<1>(at::inferExpandGeometry(sizes, strides, result));
+    } else if (const auto reshaped =
+                   at::detail::computeStride(sizes, strides, at::IntArrayRef(result))) {
+      view.strides = *reshaped;
+    } else {
+      return std::nullopt;
+    }
+    return view;
+  }
+};
+
+bool is_view_or_cast(Node& node) {
+  using namespace nodes;
+  if (as<ToCopyBackward0>(node)) {
+    const auto& options = node.input_metadata(0).options();
+    return options.device() == as<ToCopyBackward0>(node)->self_options.device() &&
+           at::isFloatingType(options.dtype().toScalarType());
+  }
+  return is_any<TBackward0, TransposeBackward0, PermuteBackward0, SliceBackward0, SplitBackward0,
+                SplitWithSizesBackward0, ExpandBackward0, ViewBackward0, UnsafeViewBackward0,
+                ReshapeAliasBackward0, UnsqueezeBackward0, SqueezeBackward0, SqueezeBackward1,
+                SqueezeBackward2, AliasBackward0, CloneBackward0>(node);
+}
+
+// Whole rows of a parameter, which a layer uses as its weight or as the transpose of that.
+struct Block {
+  int64_t parameter;
+  Edge leaf;
+  int64_t first, rows, width;
+  bool transposed;
+
+  // Then the factors are smaller than the gradient, and its norm is cheaper from them too.
+  bool pays(int64_t tokens, int64_t groups = 1) const {
+    return tokens > 0 && tokens * (rows + groups * width) < rows * width;
+  }
+
+  // _per_sample/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
+  void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
+    without_transforms([&] {
+      Stack arguments{parameter, first};
+      for (const auto& tensor : tensors) {
+        if (!tensor.defined()) {
+          arguments.emplace_back();
+          continue;
+        }
+        const Dims levels = levels_by_dim(tensor);
+        const int64_t dim = std::ranges::max_element(levels) - levels.begin();
+        const Tensor value = innermost_value(tensor).detach();
+        arguments.emplace_back(batch_levels(tensor) == 0 ? value.unsqueeze(0)
+                                                         : value.movedim(dim, 0));
+      }
+      arguments.insert(arguments.end(), options.begin(), options.end());
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+    });
+  }
+
+  // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D].
+  void emit_outer(const Tensor& left, const Tensor& right) const {
+    emit("batchrules::_outer", transposed ? Tensors{right, left} : Tensors{left, right});
+  }
+};
+
+using Listener = std::function<void(const Tensor& grad)>;
+
+// Stands before one of PyTorch's nodes, and hears the gradient of its output. Its other edges lead
+// to the parameters, so that the engine runs it even where the node has nothing left to do.
+struct Tap final : Node {
+  Tap(const Edge& edge, std::vector<std::pair<Edge, Listener>> outlets) {
+    const auto& metadata = edge.function->input_metadata(edge.input_nr);
+    add_input_metadata(metadata.options(), metadata.shape_as_dim_vector(), false, false,
+                       metadata.grad_dtype());
+    add_next_edge(edge);
+    for (auto& [leaf, listener] : outlets) {
+      add_next_edge(leaf);
+      listeners.push_back(std::move(listener));
+    }
+  }
+
+  Tensors apply(Tensors&& grads) override {
+    for (const auto& listener : listeners) {
+      if (grads[0].defined()) listener(grads[0]);
+    }
+    grads.resize(num_outputs());
+    return std::move(grads);
+  }
+
+  std::vector<Listener> listeners;
+};
+
+// A checkpoint gives out a saved tensor only once, so it is saved anew for the node itself.
+Tensor peek(autograd::SavedVariable& saved, const NodePtr<>& owner = nullptr) {
+  const Tensor tensor = saved.unpack(owner);
+  saved = autograd::SavedVariable(tensor, /*is_output=*/false);
+  return tensor;
+}
+
+class Rewiring {
+ public:
+  explicit Rewiring(at::TensorList parameters) {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!parameters[i].is_floating_point() || parameters[i].dim() < 2) continue;
+      const auto accumulator = autograd::impl::try_get_grad_accumulator(parameters[i]);
+      if (accumulator && !has_hooks(*accumulator)) leaves_[accumulator.get()] = i;
+    }
+  }
+
+  void run(const NodePtr<>& root) {
+    std::vector<Node*> waiting{root.get()};
+    std::unordered_map<Node*, NodePtr<>> taps;  // For each node seen, its tap if it has one.
+    while (!waiting.empty()) {
+      Node& node = *waiting.back();
+      waiting.pop_back();
+      for (Edge& edge : node.next_edges()) {
+        if (!edge.function) continue;
+        const auto [place, fresh] = taps.try_emplace(edge.function.get());
+        if (fresh) {
+          waiting.push_back(edge.function.get());
+          place->second = rewire(edge.function);
+        }
+        if (place->second) edge = Edge(place->second, 0);
+      }
+    }
+  }
+
+ private:
+  std::optional<View> view_at(const Edge& edge) const {
+    if (!edge.function) return std::nullopt;
+    Node& node = *edge.function;
+    if (const auto leaf = leaves_.find(&node); leaf != leaves_.end()) {
+      const Dims sizes = sizes_at(edge);
+      const int64_t width = c10::multiply_integers(sizes.begin() + 1, sizes.end());
+      const auto strides = c10::contiguous_strides(sizes);
+      if (width * sizes[0] == 0) return std::nullopt;
+      return View{leaf->second, edge, width, sizes, {strides.begin(), strides.end()}, 0};
+    }
+    if (!is_view_or_cast(node) || has_hooks(node)) return std::nullopt;
+    const auto base = view_at(node.next_edge(0));
+    if (!base || base->sizes.empty()) return std::nullopt;
+    return base->through(node, edge.input_nr, sizes_at(edge));
+  }
+
+  static std::optional<Block> block_of(const View& view, int64_t rows, int64_t columns,
+                                       int64_t row_stride, int64_t column_stride) {
+    const bool transposed = row_stride == 1;
+    if (transposed) std::swap(rows, columns), std::swap(row_stride, column_stride);
+    if (columns != view.width || column_stride != 1 || row_stride != view.width ||
+        view.offset % view.width != 0) {
+      return std::nullopt;
+    }
+    return Block{view.parameter, view.leaf, view.offset / view.width, rows, columns, transposed};
+  }
+
+  // A matrix, or a stack that repeats one.
+  std::optional<Block> matrix_at(const Edge& edge) const {
+    const auto view = view_at(edge);
+    if (!view || view->sizes.size() < 2) return std::nullopt;
+    const size_t last = view->sizes.size() - 1;
+    if (last > 1 && view->sizes[0] != 1 && view->strides[0] != 0) return std::nullopt;
+    return block_of(*view, view->sizes[last - 1], view->sizes[last], view->strides[last - 1],
+                    view->strides[last]);
+  }
+
+  // Filters [O, C, *K] or a table, as the matrix [O, C * K].
+  std::optional<Block> filters_at(const Edge& edge) const {
+    const auto view = view_at(edge);
+    if (!view || view->sizes.size() < 2) return std::nullopt;
+    const Dims matrix{view->sizes[0],
+                      c10::multiply_integers(view->sizes.begin() + 1, view->sizes.end())};
+    const auto strides =
+        at::detail::computeStride(view->sizes, view->strides, at::IntArrayRef(matrix));
+    if (!strides || (*strides)[0] == 1) return std::nullopt;
+    return block_of(*view, matrix[0], matrix[1], (*strides)[0], (*strides)[1]);
+  }
+
+  // Returns the node's tap, if it needs one.
+  NodePtr<> rewire(const NodePtr<>& owner) {
+    Node& node = *owner;
+    if (auto* fused = dynamic_cast<Diverting*>(&node)) {
+      if (node.post_hooks().empty()) divert(*fused, node);
+      return nullptr;
+    }
+    if (has_hooks(node)) return nullptr;
+    if (auto* mm = as<nodes::MmBackward0>(node)) {
+      product(node, 0, mm->self_, mm->mat2_);
+    } else if (auto* bmm = as<nodes::BmmBackward0>(node)) {
+      product(node, 0, bmm->self_, bmm->mat2_);
+    } else if (auto* addmm = as<nodes::AddmmBackward0>(node); addmm && addmm->alpha.equal(1)) {
+      product(node, 1, addmm->mat1_, addmm->mat2_);
+    } else if (auto* mv = as<nodes::MvBackward0>(node)) {
+      matrix_times_vector(*mv);
+    } else if (auto* conv = as<nodes::ConvolutionBackward0>(node)) {
+      convolution(*conv);
+    } else if (auto* table = as<nodes::EmbeddingBackward0>(node)) {
+      embedding(*table);
+    } else if (auto* bags = as<nodes::EmbeddingBagBackward0>(node)) {
+      embedding_bag(*bags, owner);
+    }
+    if (outlets_.empty()) return nullptr;
+    return make_node<Tap>(Edge(owner, 0), std::exchange(outlets_, {}));
+  }
+
+  // The node will no longer compute the gradient of this input.
+  void cut(Node& node, size_t input, const Block& block, Listener listener) {
+    cut_.push_back(std::exchange(node.next_edges()[input], Edge()));
+    outlets_.emplace_back(block.leaf, std::move(listener));
+  }
+
+  static Dims output_sizes(Node& node) {
+    return C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()).vec();
+  }
+
+  // The elements of the node's output, less its dimension `dim`.
+  static int64_t tokens_of(Node& node, int64_t dim) {
+    Dims sizes = output_sizes(node);
+    sizes[c10::maybe_wrap_dim(dim, std::ssize(sizes))] = 1;
+    return c10::multiply_integers(sizes);
+  }
+
+  void divert(Diverting& fused, Node& node) {
+    for (size_t input = 0; input < node.num_outputs(); ++input) {
+      const auto block = fused.can_divert(input) ? matrix_at(node.next_edge(input)) : std::nullopt;
+      if (!block || !block->pays(tokens_of(node, -1))) continue;
+      cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
+      fused.divert(input, [block](const Tensor& left, const Tensor& right) {
+        block->emit_outer(left, right);
+      });
+    }
+  }
+
+  // a b, where a is input `first` of the node and b the next.
+  void product(Node& node, size_t first, autograd::SavedVariable& a, autograd::SavedVariable& b) {
+    if (const auto block = matrix_at(node.next_edge(first));
+        block && block->pays(tokens_of(node, -2))) {
+      cut(node, first, *block,
+          [block, &b](const Tensor& grad) { block->emit_outer(grad.mT(), peek(b).mT()); });
+    }
+    if (const auto block = matrix_at(node.next_edge(first + 1));
+        block && block->pays(tokens_of(node, -1))) {
+      cut(node, first + 1, *block,
+          [block, &a](const Tensor& grad) { block->emit_outer(peek(a), grad); });
+    }
+  }
+
+  void matrix_times_vector(nodes::MvBackward0& node) {
+    if (const auto block = matrix_at(node.next_edge(0)); block && block->pays(1)) {
+      cut(node, 0, *block,
+          [block, &node](const Tensor& grad) { block->emit_outer(grad, peek(node.vec_)); });
+    }
+  }
+
+  // The filters of a transposed convolution get the gradient of the plain one that undoes it.
+  void convolution(nodes::ConvolutionBackward0& node) {
+    const auto block = filters_at(node.next_edge(1));
+    if (!block) return;
+    const Dims weight = sizes_at(node.next_edge(1)), filter(weight.begin() + 2, weight.end());
+    const int64_t groups = node.groups.expect_int();
+    const int64_t spread = node.transposed ? c10::multiply_integers(fixed(node.stride)) : 1;
+    if (!block->pays(tokens_of(node, 1) / spread, groups)) return;
+    cut(node, 1, *block, [=, &node](const Tensor& grad) {
+      const Tensor x = peek(node.input_);
+      block->emit("batchrules::_patches", node.transposed ? Tensors{x, grad} : Tensors{grad, x},
+                  {filter, fixed(node.stride), fixed(node.padding), fixed(node.dilation), groups});
+    });
+  }
+
+  void embedding(nodes::EmbeddingBackward0& node) {
+    const auto block = filters_at(node.next_edge(0));
+    if (!block || tokens_of(node, -1) == 0 || tokens_of(node, -1) >= block->rows) return;
+    cut(node, 0, *block, [block, &node](const Tensor& grad) {
+      block->emit("batchrules::_lookup", {grad, peek(node.indices_)},
+                  {node.padding_idx.expect_int(), node.scale_grad_by_freq});
+    });
+  }
+
+  void embedding_bag(nodes::EmbeddingBagBackward0& node, const NodePtr<>& owner) {
+    const auto block = filters_at(node.next_edge(0));
+    if (!block || tokens_of(node, -1) == 0) return;
+    cut(node, 0, *block, [block, &node, owner](const Tensor& grad) {
+      block->emit(
+          "batchrules::_bags",
+          {grad, peek(node.indices_), peek(node.offsets_), peek(node.per_sample_weights_),
+           peek(node.result1_, owner), peek(node.result2_, owner), peek(node.result3_, owner)},
+          {node.mode, node.padding_idx, node.scale_grad_by_freq});
+    });
+  }
+
+  std::unordered_map<Node*, int64_t> leaves_;
+  std::vector<std::pair<Edge, Listener>> outlets_;  // Of the node at hand.
+  autograd::edge_list cut_;  // They stay alive until the end, so that no address is used twice.
+};
+
+void factor(const Tensor& loss, at::TensorList parameters) {
+  if (loss.grad_fn()) Rewiring(parameters).run(loss.grad_fn());
+}
+
+}  // namespace
+
+// In front of the transforms, where the tensors still have this level's graph.
+TORCH_LIBRARY_FRAGMENT(batchrules, library) {
+  library.def("_factor(Tensor loss, Tensor[] parameters) -> ()");
+  library.impl("_factor", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, factor);
+}
+
+}  // namespace batchrules

@@ -1,0 +1,153 @@
+"""Opacus's loader, noise, accountant and checkpoints around `clipped_grad`. It needs Opacus.
+
+from batchrules.opacus import PrivacyEngine
+
+model, optimizer, loader = PrivacyEngine().make_private(..., max_grad_norm=1.0)
+clipped = batchrules.clipped_grad(model, loss, 1.0)
+for batch in loader:
+    optimizer.zero_grad()
+    optimizer.accumulate(clipped(*batch))
+    optimizer.step()
+"""
+
+from typing import Any
+
+import opacus
+import torch
+from opacus.grad_sample import GradSampleModuleNoOp
+from opacus.optimizers import DistributedDPOptimizer, DPOptimizer
+from torch import Tensor, nn
+
+from batchrules._per_sample.clipped import ClippedGradients
+from batchrules._per_sample.model import Model
+
+__all__ = ["PrivacyEngine"]
+
+_ALLOWED: dict[str, list[object]] = {
+    "clipping": ["flat"],
+    "grad_sample_mode": ["hooks", "no_op"],
+    "batch_first": [True],
+    "wrap_model": [True],
+}
+
+
+class _Wrapper(GradSampleModuleNoOp):
+    """It adds no hooks, and gives checkpoints the names that Opacus gives them."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module(*args, **kwargs)
+
+
+class _Optimizer(DPOptimizer):
+    poisson_sampling = False
+    _batches = 0  # Since zero_grad().
+    _bound = 0.0  # The largest norm that they were clipped to.
+    _stepped = False
+
+    def accumulate(self, result: ClippedGradients) -> None:
+        """Takes the place of `loss.backward()`."""
+        if not isinstance(result, ClippedGradients):
+            raise TypeError(
+                f"accumulate: expected a result of clipped_grad, not {type(result).__name__}"
+            )
+        terms = result._terms
+        if terms.max_norm != self.max_grad_norm:
+            raise ValueError(
+                f"accumulate: the gradients were clipped to {terms.max_norm}, but the noise is "
+                f"sized for {self.max_grad_norm}. Give clipped_grad the optimizer's max_grad_norm."
+            )
+        if terms.grouped:
+            raise ValueError(
+                "accumulate: Opacus samples and accounts by rows, which group_by does not clip"
+            )
+        if self._stepped:
+            raise ValueError("accumulate: call optimizer.zero_grad() after each optimizer.step()")
+        if self._batches and self.poisson_sampling:
+            raise ValueError(
+                "accumulate: two Poisson batches may share a sample, so each needs its own step. "
+                "To save memory, give clipped_grad a chunk_size, or use BatchMemoryManager."
+            )
+        if terms.spent:
+            raise ValueError("accumulate: this result has been added before, and would count twice")
+        sums = dict(zip(terms.parameters, result.sum.values()))
+        if not sums.keys() >= set(self.params):
+            raise ValueError("accumulate: the result is of another model than the optimizer's")
+        carried = self.params[0].summed_grad is not None
+        self._bound = max(terms.max_norm, self._bound * carried)
+        for parameter in self.params:
+            before = parameter.summed_grad
+            parameter.summed_grad = sums[parameter] if before is None else before + sums[parameter]
+        self._batches, terms.spent = self._batches + 1, True
+
+    @property
+    def grad_samples(self) -> list[Tensor]:
+        """Opacus asks only whether there are any."""
+        return self.params
+
+    @property
+    def accumulated_iterations(self) -> int:
+        return self._batches
+
+    def clip_and_accumulate(self) -> None:
+        if self._stepped or not self._batches:
+            raise ValueError(
+                "step: there is no clipped sum. In place of loss.backward(), call "
+                "optimizer.accumulate() with a result of batchrules.clipped_grad."
+            )
+        if self._bound != self.max_grad_norm:
+            raise ValueError(
+                f"step: the gradients were clipped to {self._bound}, "
+                f"but max_grad_norm is now {self.max_grad_norm}"
+            )
+        self._stepped = True
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self._batches, self._stepped = 0, False
+        super().zero_grad(set_to_none)
+
+
+class _DistributedOptimizer(_Optimizer, DistributedDPOptimizer):
+    def reduce_gradients(self) -> None:
+        """In one exchange, where Opacus has one for each parameter."""
+        gradients = [parameter.grad for parameter in self.params]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        torch.distributed.all_reduce(flat)
+        if self.loss_reduction == "mean":
+            flat /= self.world_size
+        for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients])):
+            gradient.copy_(total.view_as(gradient))
+
+
+class PrivacyEngine(opacus.PrivacyEngine):
+    """As Opacus's, but for any model. Its optimizer takes results of `clipped_grad`."""
+
+    def make_private(self, *, poisson_sampling: bool = True, **options: Any) -> Any:
+        for name, allowed in _ALLOWED.items():
+            if options.get(name, allowed[0]) not in allowed:
+                raise ValueError(f"make_private: with batchrules, {name} must be {allowed[0]!r}")
+        module, optimizer, loader = super().make_private(
+            poisson_sampling=poisson_sampling, **options
+        )
+        optimizer.poisson_sampling = poisson_sampling
+        if poisson_sampling:
+            # Until it has seen a batch, Opacus's empty one is a list, whatever the data are.
+            with torch.random.fork_rng([]):
+                loader.collate_fn([loader.dataset[0]])
+        return module, optimizer, loader
+
+    def _prepare_model(self, module: nn.Module, *, loss_reduction: str = "mean", **_: Any) -> Any:
+        if Model(module, "make_private").has_opacus_hooks():
+            raise ValueError(
+                "make_private: the model carries Opacus's hooks. Pass it as it was before, as "
+                "to_standard_module() gives it."
+            )
+        return (
+            module
+            if isinstance(module, _Wrapper)
+            else _Wrapper(module, loss_reduction=loss_reduction)
+        )
+
+    def _prepare_optimizer(self, *, distributed: bool = False, **options: Any) -> Any:
+        optimizer = super()._prepare_optimizer(distributed=distributed, **options)
+        optimizer.__class__ = _DistributedOptimizer if distributed else _Optimizer
+        return optimizer
