@@ -2,15 +2,14 @@
 
     torchrun --standalone --nproc-per-node 2 examples/private_distributed.py
 
-Each rank clips the gradients of its own samples. Opacus's distributed optimizer adds noise on
-rank 0 alone, and all-reduces the sums.
+Each rank sums the clipped gradients of its own samples, and rank 0 alone adds noise. The optimizer
+then all-reduces once a step.
 """
 
 import os
 
 import torch
 import torch.distributed as dist
-from opacus.optimizers import DistributedDPOptimizer
 from private_training import options, train
 
 if __name__ == "__main__":
@@ -23,6 +22,6 @@ if __name__ == "__main__":
         torch.cuda.set_device(device)
     dist.init_process_group("gloo" if device == "cpu" else "nccl")
     try:
-        train(arguments, DistributedDPOptimizer, dist.get_rank(), dist.get_world_size(), device)
+        train(arguments, device, dist.get_rank())
     finally:
         dist.destroy_process_group()

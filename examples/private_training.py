@@ -1,22 +1,17 @@
-"""Private training (DP-SGD) of a GRU, which Opacus alone refuses.
+"""Private training (DP-SGD) of a GRU, which Opacus alone refuses. The unit of privacy is an image.
 
-batchrules gives the per-sample gradients. Opacus clips them, adds noise and accounts for it.
+batchrules gives the sum of the clipped gradients. Opacus samples, adds noise and accounts for it.
 """
 
 import argparse
-import secrets
 
 import digits
+import privacy
 import torch
 import torch.nn.functional as F
-from opacus.accountants import RDPAccountant
-from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
-from tqdm import trange
-
-import batchrules
-
-DELTA = 1e-5
+from torch.utils.data import TensorDataset
+from tqdm import tqdm
 
 
 class Reader(nn.Module):
@@ -31,56 +26,34 @@ class Reader(nn.Module):
         return self.head(self.gru(2 * images - 1)[0].flatten(1))
 
 
+def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(images), labels)
+
+
 def options(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=150, help="expected samples a step, in all")
-    parser.add_argument("--noise", type=float, default=2.0, help="the noise multiplier")
-    parser.add_argument("--seed", type=int, help="for tests only: known noise hides nothing")
+    privacy.add_options(parser, steps=200, batch=150, noise=2.0)
     parser.add_argument("--save", help="write the trained weights to this file")
     return parser.parse_args()
 
 
-def train(
-    arguments: argparse.Namespace,
-    optimizer_class: type[DPOptimizer] = DPOptimizer,
-    rank: int = 0,
-    ranks: int = 1,
-    device: str = "cpu",
-) -> None:
-    (images, labels), test = digits.load()
-    torch.manual_seed(0)  # Every rank starts from the same weights.
+def train(arguments: argparse.Namespace, device: str = "cpu", rank: int | None = None) -> None:
+    """`rank` is given when there are several processes."""
+    data, test = digits.load()
+    torch.manual_seed(0)  # For the first weights, which need not be secret.
     model = Reader().to(device)
-    seed = secrets.randbits(62) if arguments.seed is None else arguments.seed
-    sampling = torch.Generator().manual_seed(seed)
+    wrapped = model if rank is None else nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    run = privacy.Run(arguments, wrapped, loss, optimizer, TensorDataset(*data))
 
-    gradients_of = batchrules.per_sample_grad(
-        model, lambda m, x, y: F.cross_entropy(m(x), y), strict=True
-    )
-    optimizer = optimizer_class(
-        torch.optim.SGD(model.parameters(), lr=1.0),
-        noise_multiplier=arguments.noise,
-        max_grad_norm=1.0,
-        expected_batch_size=arguments.batch / ranks,
-        generator=torch.Generator(device).manual_seed(seed + 1),
-    )
-    accountant, rate = RDPAccountant(), arguments.batch / len(images)
-    optimizer.attach_step_hook(accountant.get_optimizer_hook_fn(rate))
+    bar = tqdm(run.batches(), total=run.steps, leave=False, disable=True if rank else None)
+    for images, labels in bar:
+        run.add(images.to(device), labels.to(device))
+        run.optimizer.step()
 
-    mine = torch.arange(len(images)) % ranks == rank
-    for _ in trange(arguments.steps, leave=False, disable=True if rank else None):
-        # Poisson sampling. The batch may be empty.
-        chosen = mine & (torch.rand(len(images), generator=sampling) < rate)
-        gradients = gradients_of(images[chosen].to(device), labels[chosen].to(device))
-        for name, parameter in model.named_parameters():
-            parameter.grad_sample = gradients[name]  # type: ignore[attr-defined]
-        optimizer.step()
-        optimizer.zero_grad()
-
-    if rank == 0:
+    if not rank:
         accuracy = digits.accuracy(model(test[0].to(device)).cpu(), test[1])
-        epsilon = accountant.get_epsilon(DELTA)
-        print(f"accuracy {accuracy:.1%}, epsilon {epsilon:.2f} at delta {DELTA}")
+        print(f"accuracy {accuracy:.1%}, {run.spent()}")
         if arguments.save:
             torch.save(model.state_dict(), arguments.save)
 
