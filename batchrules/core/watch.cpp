@@ -1,5 +1,6 @@
 // Watches the operators of one run of a model, in front of every transform, for what its Python
 // code cannot see: errors that the model catches, writes to its state, and PyTorch's loop fallback.
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include "batchrules/core/call.h"
@@ -156,7 +157,8 @@ void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
     watch.errors += !raises_for_every_sample(op, arguments, watch.level);
     throw;
   } catch (...) {
-    ++watch.errors;
+    // From Python. In a backward pass, that is how a checkpoint ends its recomputation.
+    watch.errors += torch::autograd::get_current_graph_task_id() == -1;
     throw;
   }
 }
