@@ -90,10 +90,10 @@ without_function_modes = torch._C.DisableTorchFunction
 
 
 def gradients(
-    loss: Tensor, leaves: tuple[Tensor, ...], create_graph: bool
+    loss: Tensor, leaves: tuple[Tensor, ...], create_graph: bool, seed: Tensor | None = None
 ) -> Sequence[Tensor | None]:
     """As torch.autograd.grad, which would switch off the function modes that a checkpoint needs."""
-    seeds = (torch.ones_like(loss),)
+    seeds = (torch.ones_like(loss) if seed is None else seed,)
     return torch.autograd.Variable._execution_engine.run_backward(
         (loss,), seeds, create_graph, create_graph, leaves, True, False
     )
@@ -136,16 +136,17 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata if tensor.layout == torch.strided else tensor._cdata)
 
 
-def hide_from_higher_order_operators(key: str) -> None:
-    """These dispatch in Python, and raise for a key that they do not know."""
+def teach_higher_order_operators(key: str) -> None:
+    """These dispatch in Python, and raise for a key that they do not know.
+
+    Under this key `cond` is a plain branch, as it has no derivative while compiling is off.
+    """
     parsed = torch._C._dispatch_key_parse(key)
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(parsed)
     for each in torch._ops._higher_order_ops.values():
         each.fallthrough(parsed)
-
-
-def is_cond(function: Any) -> bool:
-    return isinstance(function, torch._ops.HigherOrderOperator) and function.name() == "cond"
+    branch = lambda condition, yes, no, operands: (yes if condition else no)(*operands)
+    torch._ops._higher_order_ops["cond"].py_impl(parsed)(branch)
 
 
 def may_have_compiled() -> bool:

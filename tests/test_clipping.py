@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -166,8 +167,10 @@ def test_low_precision_parameters_round_only_the_sum(dtype):
     } and result.norms.dtype == torch.float32
 
 
-def test_products_in_reduced_precision_are_not_used(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+def test_products_in_reduced_precision_are_not_used(request):
+    matmul = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "bf16"
     x = torch.randn(4, 1, 96) + 0.2 * torch.randn(4, 2, 96)
     with batchrules.portable():
         assert_bounded(
@@ -202,7 +205,7 @@ def test_memory_does_not_grow_with_the_batch():
     )
     x = torch.randn(160, 8, 64)
     clipped(x[:16])
-    assert peak_bytes(lambda: clipped(x)) < 1.05 * peak_bytes(lambda: clipped(x[:16]))
+    assert peak_bytes(lambda: clipped(x), "cpu") < 1.05 * peak_bytes(lambda: clipped(x[:16]), "cpu")
 
 
 @pytest.mark.filterwarnings("ignore:clipped_grad runs a loop")

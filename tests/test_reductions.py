@@ -52,7 +52,6 @@ USES = {
         ROWS,
     ),
     "overlapping rows": (lambda w, x: F.linear(x, w[-30:]).sin() * F.linear(x, w[5:35]), ROWS),
-    "with a penalty": (lambda w, x: F.linear(x, w) + w.square().sum(), ROWS),
     "as a filter too": (lambda w, x: F.conv1d(F.linear(x, w).mT, w[:, :, None]), ROWS),
     "in a checkpoint": (
         lambda w, x: checkpoint(lambda x: (x @ w).sin() @ w, x, use_reentrant=False),
@@ -70,7 +69,6 @@ USES = {
     ),
     "tied head": (lambda w, i: F.linear(F.embedding(i, w).sin(), w), ids(4)),
     "tied head, one token": (lambda w, i: F.linear(F.embedding(i, w).sin(), w[2:30]), ids(1)),
-    "table with a penalty": (lambda w, i: F.embedding(i, w) + w.sum(), ids(3)),
     **{
         f"bag, {mode}": (
             lambda w, i, mode=mode: F.embedding_bag(
@@ -90,6 +88,7 @@ DENSE_USES = {
     "columns": (lambda w, x: F.linear(x[..., :30], w[:, :30]), ROWS),
     "every other row": (lambda w, x: F.linear(x, w[::2]), ROWS),
     "scaled product": (lambda w, x: torch.addmm(x[0], x[0], w, alpha=2), ROWS),
+    "with a penalty of its own": (lambda w, x: F.linear(x, w) + w.square().sum(), ROWS),
     "and elementwise": (lambda w, x: F.linear(x, w) * w[0], ROWS),
     "many tokens": (lambda w, x: F.linear(x, w), reals(30, 40)),
     "many uses": (lambda w, x: sum(F.linear(x.sin() * i, w) for i in range(12)), ROWS),
@@ -106,6 +105,27 @@ def test_uses_of_a_weight(name, path, small_tiles):
     with path():
         result = check_reductions(model, lambda m, x: weighted_sum(use(m["w"], x).sin()), batch())
     assert bool(factored_names(result)) == (name in USES)
+
+
+class WritesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clone().mul_(ctx.saved_tensors[0].cos())
+
+
+@pytest.mark.parametrize("name", ["table", "tied head", "on a shared input", "overlapping rows"])
+@pytest.mark.parametrize("last", [torch.sin, WritesItsGradient.apply])
+def test_a_penalty_is_held_once(name, last):
+    use, batch = USES[name]
+    model = nn.ParameterDict({"w": torch.randn(40, 40) / 6})
+    loss = lambda m, x: last(use(m["w"], x)).sum() + 0.1 * m["w"].square().sum()
+    result = check_reductions(model, loss, batch())
+    assert factored_names(result) or last is not torch.sin
 
 
 # name -> (layer, its input)
@@ -315,11 +335,13 @@ def test_every_route_gives_one_projection(dim, convolved, path, monkeypatch, sma
 
 @pytest.mark.parametrize("shape", [(200, 200), (3000, 8), (8, 3000)])
 def test_projections_err_as_gaussian_ones_do(shape):
-    """Gradients of rank one are the hardest. A Gaussian projection errs by the root of 2 / dim."""
+    """A Gaussian projection has the variance 2 / dim. A gradient of rank one, the hardest kind,
+    adds as much again for each of its sides that is longer than dim."""
     model, dim = nn.Linear(*shape, bias=False), 256
     loss = lambda m, x, y: (m(x) * y).sum()
     result = lazy_grad(model, loss)(torch.randn(16, shape[0]) + 1, torch.randn(16, shape[1]) + 1)
     ratios = torch.cat(
         [result.project(dim, seed).norm(dim=1) / result.norms() for seed in range(24)]
     )
-    assert (ratios.square() - 1).square().mean().sqrt() < 1.25 * (2 / dim) ** 0.5
+    variance = 2 / dim * (1 + sum(side > dim for side in shape))
+    assert (ratios.square() - 1).square().mean().sqrt() < 1.25 * variance**0.5

@@ -72,5 +72,7 @@ class Attempts:
                 return None
             if not isinstance(error, Exception) or isinstance(error, _FINAL):
                 raise
-            return Failure.of(error, problem.model)
+            failure = Failure.of(error, problem.model)
+            error.__traceback__ = None  # It is in a cycle with frames that will hold the result.
+            return failure
         return None if branches.ended else _CAUGHT if run.notes.caught else part

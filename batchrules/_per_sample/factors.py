@@ -31,10 +31,13 @@ def collected(size: int) -> Iterator[dict[int, list[Term]]]:
         _local.run = before
 
 
-def divert(loss: Tensor, parameters: list[Tensor]) -> None:
-    """Before the last backward pass alone, so that one inside the loss gets whole gradients."""
+def divert(loss: Tensor, parameters: list[Tensor]) -> bool:
+    """Before the last backward pass alone, so that one inside the loss gets whole gradients.
+
+    Tells whether some parameter will get both factors and a dense gradient.
+    """
     with _torch.without_function_modes():
-        torch.ops.batchrules._factor.default(loss, parameters)
+        return torch.ops.batchrules._factor.default(loss, parameters)
 
 
 def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:

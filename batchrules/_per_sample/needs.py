@@ -24,6 +24,7 @@ class Notes:
     operators: list[str] = field(default_factory=list)  # Those that PyTorch looped over.
     caught: bool = False  # Whether the model went on after an error of some samples.
     own_generator: bool = False  # Whether it drew from one that it passed by name.
+    shared_seed: bool = False  # Whether its backward pass began with one tensor for all samples.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Needs:
     own_state: bool = False  # and each of its samples a copy of its own.
     inputs: bool = False  # A run gets a copy of its rows of the batch.
     leaves: tuple[TensorWeakRef, ...] = ()  # The loss may differentiate by these.
+    own_seeds: bool = False  # A backward formula writes each sample's values into its gradient.
 
     def with_leaves(self, leaves: list[Tensor]) -> "Needs":
         known = [ref for ref in self.leaves if ref() is not None]
@@ -49,6 +51,7 @@ class Needs:
                 calls=self.calls | notes.calls,
                 state=self.state | notes.state,
                 inputs=self.inputs or notes.inputs,
+                own_seeds=self.own_seeds or notes.shared_seed,
             ),
             replace(self, aids=self.aids | aids),
             replace(self, own_state=bool(self.state)),

@@ -69,7 +69,7 @@ class Job:
     def run(self, rows: Rows, consumer: Consumer) -> None:
         """Hands the consumer each of these rows, once."""
         self._consumer, memory = consumer, self._memory
-        if not memory.checked and not memory.pause:
+        if rows and not memory.checked and not memory.pause:
             rows = self._start_check(rows)
         if not rows:
             return

@@ -29,11 +29,6 @@ class PythonValues(TorchFunctionMode):
             agreed = torch.ops.batchrules._agreed(args[0])
             with _torch.without_transforms():
                 return agreed.tolist()
-        if _torch.is_cond(func):
-            self._notes.used.add(VALUES)
-            condition, if_true, if_false, operands = args
-            with self:
-                return (if_true if condition else if_false)(*operands)
         if place < len(args) and isinstance(args[place], list | tuple):
             entries = _torch.pytree.tree_leaves(args[place])
             if any(map(_is_transformed, entries)):

@@ -134,9 +134,13 @@ class Run:
         leaves = self._problem.model.parameters
         if not loss.requires_grad:
             return [None] * len(leaves)
-        if factored:
-            factors.divert(loss, leaves)
-        return _torch.gradients(loss, tuple(leaves), self._problem.create_graph)
+        # From a seed that the samples share, the gradient of a penalty is computed and held once.
+        mixed = factored and factors.divert(loss, leaves)
+        self.notes.shared_seed = mixed and not self._needs.own_seeds
+        seed = torch.ones_like(loss)
+        if self.notes.shared_seed:
+            seed = torch.ones((), dtype=loss.dtype, device=loss.device)
+        return _torch.gradients(loss, tuple(leaves), self._problem.create_graph, seed)
 
 
 def _refuse_hidden_parameters(problem: Problem, weights: list[Tensor], tensor: Tensor) -> None:

@@ -89,4 +89,4 @@ def _met_leaf(leaf: Tensor) -> None:
 
 _library.define("_met_generator(Generator generator) -> ()", _met_generator)
 _library.define("_met_leaf(Tensor leaf) -> ()", _met_leaf)
-_torch.hide_from_higher_order_operators("TESTING_ONLY_GenericMode")
+_torch.teach_higher_order_operators("TESTING_ONLY_GenericMode")

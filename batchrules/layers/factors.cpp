@@ -46,8 +46,7 @@ Dims fixed(const Shape& sizes) { return C10_AS_INTARRAYREF_SLOW(sizes).vec(); }
 struct View {
   int64_t parameter;
   Edge leaf;
-  int64_t
-      width;  // The parameter is a matrix of this many columns, with a row for each first index.
+  int64_t width;  // Of the parameter as a matrix, with a row for each first index.
   Dims sizes, strides;
   int64_t offset;
 
@@ -179,7 +178,8 @@ class Rewiring {
     }
   }
 
-  void run(const NodePtr<>& root) {
+  // Tells whether some parameter gets both factors and a dense gradient.
+  bool run(const NodePtr<>& root) {
     std::vector<Node*> waiting{root.get()};
     std::unordered_map<Node*, NodePtr<>> taps;  // For each node seen, its tap if it has one.
     while (!waiting.empty()) {
@@ -187,6 +187,7 @@ class Rewiring {
       waiting.pop_back();
       for (Edge& edge : node.next_edges()) {
         if (!edge.function) continue;
+        ++dense_uses_[edge.function.get()];
         const auto [place, fresh] = taps.try_emplace(edge.function.get());
         if (fresh) {
           waiting.push_back(edge.function.get());
@@ -195,6 +196,7 @@ class Rewiring {
         if (place->second) edge = Edge(place->second, 0);
       }
     }
+    return std::ranges::any_of(factored_, [&](Node* leaf) { return dense_uses_[leaf] > 0; });
   }
 
  private:
@@ -278,6 +280,7 @@ class Rewiring {
   void cut(Node& node, size_t input, const Block& block, Listener listener) {
     cut_.push_back(std::exchange(node.next_edges()[input], Edge()));
     outlets_.emplace_back(block.leaf, std::move(listener));
+    factored_.insert(block.leaf.function.get());
   }
 
   static Dims output_sizes(Node& node) {
@@ -296,6 +299,8 @@ class Rewiring {
       const auto block = fused.can_divert(input) ? matrix_at(node.next_edge(input)) : std::nullopt;
       if (!block || !block->pays(tokens_of(node, -1))) continue;
       cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
+      factored_.insert(block->leaf.function.get());
+      --dense_uses_[block->leaf.function.get()];
       fused.divert(input, [block](const Tensor& left, const Tensor& right) {
         block->emit_outer(left, right);
       });
@@ -359,20 +364,21 @@ class Rewiring {
     });
   }
 
-  std::unordered_map<Node*, int64_t> leaves_;
+  std::unordered_map<Node*, int64_t> leaves_, dense_uses_;
+  std::unordered_set<Node*> factored_;
   std::vector<std::pair<Edge, Listener>> outlets_;  // Of the node at hand.
   autograd::edge_list cut_;  // They stay alive until the end, so that no address is used twice.
 };
 
-void factor(const Tensor& loss, at::TensorList parameters) {
-  if (loss.grad_fn()) Rewiring(parameters).run(loss.grad_fn());
+bool factor(const Tensor& loss, at::TensorList parameters) {
+  return loss.grad_fn() && Rewiring(parameters).run(loss.grad_fn());
 }
 
 }  // namespace
 
 // In front of the transforms, where the tensors still have this level's graph.
 TORCH_LIBRARY_FRAGMENT(batchrules, library) {
-  library.def("_factor(Tensor loss, Tensor[] parameters) -> ()");
+  library.def("_factor(Tensor loss, Tensor[] parameters) -> bool");
   library.impl("_factor", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, factor);
 }
 
