@@ -46,8 +46,11 @@ def allow_fallback(allowed: bool) -> bool:
 # Transforms, entered by hand.
 
 
+ENDED = -2  # The level of a wrapper whose transform has ended.
+
+
 def level_of(tensor: Tensor) -> int:
-    """Of its outermost wrapper: -1 for a plain tensor, and -2 if that transform has ended."""
+    """Of its outermost wrapper, or -1 for a plain tensor."""
     return int(_functorch.maybe_get_level(tensor))
 
 
@@ -133,6 +136,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def storage_id(tensor: Tensor) -> int:
     """The same for tensors that share memory."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return int(tensor.untyped_storage()._cdata if tensor.layout == torch.strided else tensor._cdata)
 
 

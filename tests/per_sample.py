@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -80,6 +81,9 @@ def check(model, loss, *args, tolerance=1e-4, chunk_size=None, **kwargs):
             assert_same(gradients_of(*args, **kwargs), expected, tolerance)
     for now, then in zip(tree_leaves((model.state_dict(), args, kwargs)), tree_leaves(before)):
         assert torch.equal(now, then) if isinstance(now, torch.Tensor) else now == then
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 
 
 def counted(loss):

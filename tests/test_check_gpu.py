@@ -99,7 +99,7 @@ def test_one_wrong_small_gradient_is_caught(monkeypatch):
 
 
 def test_absent_libraries_are_skipped(monkeypatch, capsys):
-    for name in ("opacus", "torchvision.models"):
+    for name in ("opacus", "opacus.validators", "torchvision.models"):
         monkeypatch.setitem(sys.modules, name, None)
     benchmark._compare({label: tasks.TASKS[label] for label in ("Tiny MLP", "ResNet-18")}, 1, "cpu")
     output = capsys.readouterr().out

@@ -9,7 +9,15 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from per_sample import assert_same, check, counted, in_place_loop, loop_gradients, output_loss
+from per_sample import (
+    assert_same,
+    check,
+    counted,
+    in_place_loop,
+    loop_gradients,
+    needs_torchscript,
+    output_loss,
+)
 from torch import nn
 
 from batchrules import _torch, per_sample_grad
@@ -123,7 +131,7 @@ def test_one_sample_takes_the_handler(net, bad):
         assert_same(gradients_of(*batch), loop_gradients(net, loss, *batch))
     runs.runs.clear()
     gradients_of(batch[0], batch[1].abs())
-    assert len(runs.runs) == 1  # One such batch does not condemn the next.
+    assert len(runs.runs) == 2  # One such batch does not condemn the next. One is the check.
 
 
 def test_an_error_that_every_sample_catches_costs_nothing(net, x):
@@ -289,6 +297,7 @@ class Accumulates(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_attributes_of_a_scripted_module(x):
     model = Accumulates()
     scripted = torch.jit.script(copy.deepcopy(model))
@@ -315,7 +324,8 @@ def test_the_result_needs_no_garbage_collector(net, x, factor):
     gradients_of = per_sample_grad(net, lambda m, x: output_loss(m, x) * factor(x))
     gc.disable()
     try:
-        assert weakref.ref(gradients_of(x)["0.weight"])() is None
+        result = weakref.ref(gradients_of(x)["0.weight"])
+        assert result() is None
     finally:
         gc.enable()
 
@@ -419,10 +429,10 @@ def test_a_sparse_adjacency(net, layout):
 
 def test_tensordict(net, x):
     tensordict = pytest.importorskip("tensordict")
-    net.extra = tensordict.TensorDictParams(
+    net[0].extra = tensordict.TensorDictParams(
         tensordict.TensorDict({"gain": nn.Parameter(torch.ones(3))})
     )
-    loss = lambda m, x: output_loss(m, x * m.extra["gain"])
+    loss = lambda m, x: output_loss(m, x * m[0].extra["gain"])
     batch = tensordict.TensorDict({"inner": {"x": x}}, [len(x)])
     actual = per_sample_grad(net, lambda m, b: loss(m, b[0]["inner", "x"]), strict=True)(batch)
     assert_same(actual, in_place_loop(net, loss, x))
@@ -461,3 +471,25 @@ def test_bad_aux(net, aux, message):
     x = torch.tensor([[1.0], [1], [-1], [-1]]).expand(4, 3)
     with pytest.raises(ValueError, match=message):
         per_sample_grad(net, lambda m, x: aux(output_loss(m, x), x), has_aux=True)(x)
+
+
+def test_a_loss_and_an_aux_that_are_the_models_own_tensors(net, x):
+    net.register_buffer("total", torch.zeros(()))
+
+    def loss(model, x):
+        model.total += output_loss(model, x)
+        return model.total, model.total
+
+    gradients, losses, aux = per_sample_grad(net, loss, return_losses=True, has_aux=True)(x)
+    assert_same(gradients, loop_gradients(net, output_loss, x))
+    expected = torch.stack([output_loss(net, row[None]) for row in x]).detach()
+    torch.testing.assert_close((losses, aux), (expected, expected))
+
+
+def test_a_recurrent_layer_that_has_been_under_a_transform():
+    model, x = nn.RNN(3, 2, batch_first=True), torch.randn(4, 5, 3)
+    loss = lambda m, x: m(x)[0].sum()
+    expected = in_place_loop(model, loss, x)
+    call = lambda weights, x: torch.func.functional_call(model, weights, x)[0].sum()
+    torch.func.vmap(torch.func.grad(call), (None, 0))(dict(model.named_parameters()), x)
+    assert_same(per_sample_grad(model, loss, strict=True)(x), expected)

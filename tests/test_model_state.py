@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from per_sample import assert_same, check, counted, loop_gradients, output_loss
+from per_sample import assert_same, check, counted, loop_gradients, needs_torchscript, output_loss
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -97,6 +97,7 @@ def test_batch_norm_in_train_mode_warns_once():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_a_scripted_module():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(5, 3)
     actual = per_sample_grad(torch.jit.script(model), output_loss, strict=True)(x)

@@ -185,7 +185,9 @@ def test_compiled_autograd(name):
     for _ in range(2):
         x = randn(3, 4, 4, 4, requires_grad=True)
         y, leaves = mapped_over(name, x)
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        with torch._dynamo.compiled_autograd._enable(
+            torch.compile(backend="eager", fullgraph=True)
+        ):
             y.cos().sum().backward()
         y, others = mapped_over(name, x, loop)
         expected = torch.autograd.grad(y.cos().sum(), others)

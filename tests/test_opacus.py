@@ -111,7 +111,7 @@ def test_dict_batches_of_a_model_that_opacus_refuses():
     assert opacus.validators.ModuleValidator.validate(model)
     data = [{"input": torch.randn(4, 2)} for _ in range(8)]
     first_sizes = set()
-    for seed in range(5):
+    for seed in range(10):
         wrapped, optimizer, loader = private(PrivacyEngine(), model, data, 1, seed=seed)
         clipped, batch = (
             clipped_grad(wrapped, lambda m, **b: m(**b)[0].sum(), BOUND),

@@ -62,9 +62,7 @@ UNLISTED = [
 def test_the_first_call_finds_what_vmap_gets_wrong(loss):
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 4)), torch.randn(6, 3)
     expected, gradients_of = in_place_loop(model, loss, x), per_sample_grad(model, loss)
-    with pytest.warns(
-        UserWarning, match="differs from that of ordinary autograd|seeds a generator"
-    ):
+    with pytest.warns(UserWarning, match="differs from ordinary autograd|seeds a generator"):
         assert_same(gradients_of(x), expected)
     assert_same(gradients_of(x), expected)
     with pytest.raises(RuntimeError, match="is strict"):

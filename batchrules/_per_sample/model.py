@@ -82,7 +82,8 @@ class Model:
                         self._note_state(f"{path}.{name}.{key}", item)
 
     def _note_state(self, name: str, tensor: Tensor) -> None:
-        if id(tensor) not in self._seen:
+        # A recurrent layer keeps the weights of an earlier transform until its next forward pass.
+        if id(tensor) not in self._seen and _torch.level_of(tensor) != _torch.ENDED:
             self._seen.add(id(tensor))
             self.state[name] = tensor
 

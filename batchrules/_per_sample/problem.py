@@ -30,7 +30,10 @@ class Problem(NamedTuple):
         return tensor.view_as(tensor) if self.create_graph else tensor.detach()
 
     def evaluate(self, sample: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """One sample's loss, without dimensions, and its aux."""
+        """One sample's loss, without dimensions, and its aux.
+
+        They are new objects: one of the model's own gets its contents back after the run.
+        """
         result = self.batch.call(self.loss, self.model.module, sample)
         if not self.has_aux:
             return self._scalar(result), None
@@ -39,7 +42,7 @@ class Problem(NamedTuple):
         for leaf in pytree.tree_leaves(result[1]):
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise LossError(f"{self.name}: aux must hold tensors, not {type(leaf).__name__}")
-        return self._scalar(result[0]), result[1]
+        return self._scalar(result[0]), pytree.tree_map_only(Tensor, Tensor.clone, result[1])
 
     def _scalar(self, loss: Any) -> Tensor:
         if not isinstance(loss, Tensor):
@@ -49,7 +52,7 @@ class Problem(NamedTuple):
         elif not loss.is_floating_point():
             found = f"a tensor of {loss.dtype}"
         else:
-            return loss.reshape(()) if loss.dim() else loss
+            return loss.reshape(())
         raise LossError(
             f"{self.name}: the loss must be a scalar floating-point tensor, but it is {found}"
         )

@@ -4,7 +4,7 @@ So the model, its closures and any set or dict of parameters all see the stand-i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,29 +17,31 @@ from batchrules._per_sample.model import Model
 @contextmanager
 def swapped(model: Model, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Iterator[None]:
     done = []
+    # A parameter refers to the contents of its .grad, and not to the Python object.
+    grads = {p: p.grad for p in model.parameters if p.is_leaf and p.grad is not None}
     try:
         torch.clear_autocast_cache()  # Its weak references forbid a swap.
         for pair in zip(tensors, stand_ins):
             _torch.swap_contents(*pair)
             done.append(pair)
-        _refresh_scripts(model)
+        _refresh(model, grads)
         yield
     finally:
         torch.clear_autocast_cache()
         for pair in done:
             _torch.swap_contents(*pair)
-        _refresh_scripts(model)
+        _refresh(model, grads)
 
 
 def imitate(parameter: Tensor, leaf: Tensor) -> Tensor:
-    """Gives a leaf what autograd keeps for a parameter: its hooks and its `.grad`."""
+    """Gives a leaf the parameter's hooks."""
     _torch.copy_hooks(parameter, leaf)
-    if parameter.grad is not None:
-        leaf.grad = parameter.grad
     return leaf
 
 
-def _refresh_scripts(model: Model) -> None:
+def _refresh(model: Model, grads: Mapping[Tensor, Tensor | None]) -> None:
+    for parameter, grad in grads.items():
+        parameter.grad = grad
     for module, attributes in model.scripted.items():
         tensors = {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
         _torch.set_script_attributes(module, tensors)

@@ -23,7 +23,6 @@ class Stored:
 
     def add(self, rows: Rows, part: Part) -> None:
         aux, structure = _torch.pytree.tree_flatten(part.aux)
-        aux = [None if each is None else each.clone() for each in aux]  # It may view the batch.
         values = [*part.gradients, part.losses, *aux]
         part.gradients.clear()  # The part shrinks as the result grows.
         first = not self._columns

@@ -22,10 +22,12 @@ class ClippedSum:
         # The margin errs on the safe side: a norm that came out too small would break the bound.
         scales = (self._max_norm / (values + margins).sqrt()).clamp(max=1)
 
-        doubts = norms.in_doubt(values, margins)
+        negligible = min(self._max_norm, norms.NEGLIGIBLE)
+        doubts = norms.in_doubt(values, margins, negligible)
         if not doubts.is_meta and doubts.any():  # The one wait for the device.
             for sample in doubts.nonzero()[:, 0].tolist():
-                result[sample] = self._add_settled(*norms.settle(gradients, found, sample))
+                settled = norms.settle(gradients, found, sample, negligible)
+                result[sample] = self._add_settled(*settled)
             # They are taken out, as a weight of zero would leave a NaN a NaN.
             others = (~doubts).nonzero()[:, 0]
             scales = scales[others]

@@ -75,7 +75,9 @@ def derivative(name, formula, more=lambda job, chosen: [], lanes=(), forward=Fal
 
         def build(program, mapper):
             inner = job.build(program, mapper)
-            return lambda *args: formula(*partial(inner, args[:count], chosen), args[count:], mapper)
+            return lambda *args: formula(
+                *partial(inner, args[:count], chosen), args[count:], mapper
+            )
 
         further = [noise(job, (*lanes, *shape)) for shape in more(job, chosen)]
         size = sum(job.arguments[i].numel() for i in chosen)

@@ -131,7 +131,10 @@ SAMPLES: Table = {
         S(T(19, 6), p).via(_contiguous).reaches("Distances", "DistancesBackward")
         for p in (2.0, 1.0, torch.inf)
     ],
-    "det linalg_det": [S(T(2, 3, 3).map(lambda a: a / 4 + torch.eye(3))).via(_twice), S(T(2, 3)).rejected()],
+    "det linalg_det": [
+        S(T(2, 3, 3).map(lambda a: a / 4 + torch.eye(3))).via(_twice),
+        S(T(2, 3)).rejected(),
+    ],
     "_pdist_backward": [S(T(6), T(4, 2), p).via(_pdist) for p in (2.0, 1.5)],
     "stft": [S(T(2, 12), 4, 2, 4, Pos(4), return_complex=True).via(_real)],
     "stft.center": [S(T(12), 4, 2, 4, Pos(4), return_complex=True).via(_real)],

@@ -169,7 +169,10 @@ SAMPLES: Table = {
     "group_norm": [
         S(X, 2, W(4), W(4), EPS),
         S(T(2, 4, 17), 2, W(4), W(4), EPS).reaches("ChannelNorm", "ChannelNormBackward"),
-        S(T(2, 4, 17), 2, W(4), W(4), EPS).via(_pushed).reaches("ChannelNormChanges").only(check="kernels"),
+        S(T(2, 4, 17), 2, W(4), W(4), EPS)
+        .via(_pushed)
+        .reaches("ChannelNormChanges")
+        .only(check="kernels"),
         S(T(1, 6, 3, 3), 3, W(6), None, EPS),
         S(T(2, 4, 2, 2, 2), 4, None, W(4), EPS),
         S(T(3, 4), 1, None, None, EPS),
