@@ -19,7 +19,7 @@ VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
 CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test lint format bench asan operators check-operators check-install check-gpu clean
+.PHONY: demo test lint format bench asan operators check-operators check-install check-gpu differential clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -61,6 +61,9 @@ check-operators: $(call needs,demo)
 # In the environment that it finds, since a machine with a GPU may have no network.
 check-gpu:
 	$(if $(filter command line,$(origin PY)),$(PY),$(PYTHON)) scripts/check_gpu.py $(ARGS)
+
+differential: $(call needs,test)
+	PYTHONPATH=tests:$$PYTHONPATH $(PY) -m differential $(ARGS)
 
 check-install:
 	$(PYTHON) scripts/check_install.py $(ARGS)

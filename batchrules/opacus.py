@@ -10,25 +10,57 @@ for batch in loader:
     optimizer.step()
 """
 
+import os
+import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import opacus
 import torch
 from opacus.grad_sample import GradSampleModuleNoOp
 from opacus.optimizers import DistributedDPOptimizer, DPOptimizer
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Tensor, nn
 
 from batchrules._per_sample.clipped import ClippedGradients
 from batchrules._per_sample.model import Model
 
-__all__ = ["PrivacyEngine"]
+__all__ = ["PrivacyEngine", "entropy_generator"]
 
 _ALLOWED: dict[str, list[object]] = {
     "clipping": ["flat"],
     "grad_sample_mode": ["hooks", "no_op"],
     "batch_first": [True],
     "wrap_model": [True],
+    "rand_on_empty": [False],  # A made-up sample would be added where the batch has none.
 }
+_TWISTER = slice(24, 24 + 624 * 8)  # Its words, among the bytes of a CPU generator's state.
+
+
+def entropy_generator(device: torch.device | str = "cpu") -> torch.Generator:
+    """A generator that the operating system has filled. It is not cryptographic."""
+    generator = torch.Generator(device).manual_seed(secrets.randbits(64))
+    if generator.device.type == "cpu":  # It has kept only 32 bits of the seed.
+        state = generator.get_state()
+        words = bytearray(os.urandom(len(state[_TWISTER])))
+        state[_TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
+        generator.set_state(state)
+    return generator
+
+
+class _Share(UniformWithReplacementSampler):
+    """This rank's part of each Poisson batch, even if it is empty.
+
+    Every rank draws for the whole set, so ranks with equal seeds do not choose alike.
+    """
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        for batch in super().__iter__():
+            yield [index for index in batch if index % ranks == rank]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Opacus's sampler has this, to shuffle. Here each draw is new anyway."""
 
 
 class _Wrapper(GradSampleModuleNoOp):
@@ -129,11 +161,17 @@ class PrivacyEngine(opacus.PrivacyEngine):
             poisson_sampling=poisson_sampling, **options
         )
         optimizer.poisson_sampling = poisson_sampling
-        if poisson_sampling:
+        return module, optimizer, loader
+
+    def _prepare_data_loader(self, loader: Any, *, distributed: bool, **options: Any) -> Any:
+        loader = super()._prepare_data_loader(loader, distributed=False, **options)
+        if options["poisson_sampling"]:
             # Until it has seen a batch, Opacus's empty one is a list, whatever the data are.
             with torch.random.fork_rng([]):
                 loader.collate_fn([loader.dataset[0]])
-        return module, optimizer, loader
+            if distributed:
+                loader.batch_sampler.__class__ = _Share
+        return loader
 
     def _prepare_model(self, module: nn.Module, *, loss_reduction: str = "mean", **_: Any) -> Any:
         if Model(module, "make_private").has_opacus_hooks():
@@ -141,11 +179,9 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 "make_private: the model carries Opacus's hooks. Pass it as it was before, as "
                 "to_standard_module() gives it."
             )
-        return (
-            module
-            if isinstance(module, _Wrapper)
-            else _Wrapper(module, loss_reduction=loss_reduction)
-        )
+        if isinstance(module, _Wrapper):
+            return module
+        return _Wrapper(module, loss_reduction=loss_reduction)
 
     def _prepare_optimizer(self, *, distributed: bool = False, **options: Any) -> Any:
         optimizer = super()._prepare_optimizer(distributed=distributed, **options)

@@ -1,1 +1,1 @@
-"""Per-sample gradients by every method, side by side. Run with `make bench`."""
+"""Clipped sums and stored gradients by every method, side by side. Run with `make bench`."""

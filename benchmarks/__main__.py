@@ -1,30 +1,33 @@
-"""Time and weigh per-sample gradients by every method, and print the results as Markdown."""
+"""Time and weigh clipped sums and stored gradients by every method, and print Markdown."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
 from . import command, measure
+from .clipping import CLIPPED
 from .command import Tasks, header, row
-from .methods import METHODS, OURS, Gradients, Step
-from .tasks import TASKS, Task
+from .methods import STORED, Gradients, Method, Step, Suite
+from .tasks import TASKS, Task, with_length
 
+_SUITES = {"clipped": CLIPPED, "stored": STORED}
 _SWEPT = ("CNN", "LSTM", "Transformer")
+_LENGTHS = (128, 512, 2048)
 
 
-def _best_step(name: str, task: Task, expected: Gradients) -> Step:
+def _best_step(suite: Suite, method: Method, task: Task, expected: Gradients) -> Step:
     """The fastest set-up that agrees with the loop. If there is none, the first one's error."""
-    if adapt := METHODS[name].adapt:
-        task = adapt(task)
-        expected = METHODS["Loop"].prepare(task)()
+    if method.adapt:
+        task = method.adapt(task)
+        expected = suite.loop.prepare(task)()
     steps, errors = {}, []
-    for setup in range(len(METHODS[name].setups)):
+    for setup in range(len(method.setups)):
         try:
-            step = METHODS[name].prepare(task, setup)
+            step = method.prepare(task, setup)
             # Rounding can flip a ReLU or a maximum, which moves a gradient by more than itself.
-            measure.check(step(), expected, 0.2 if task.autocast else 0.02)
+            measure.check(step(), expected, 0.2 if task.autocast else 0.02, suite.by_sample)
             steps[str(setup)] = step
         except Exception as error:
             errors.append(error)
@@ -34,80 +37,103 @@ def _best_step(name: str, task: Task, expected: Gradients) -> Step:
     return steps[min(times, key=times.__getitem__)]
 
 
-def _steps(task: Task, names: Iterable[str]) -> tuple[dict[str, Step], dict[str, Exception]]:
+def _steps(
+    suite: Suite, task: Task, names: list[str]
+) -> tuple[dict[str, Step], dict[str, Exception]]:
     """The methods that run and agree with the loop, as ours must, and the errors of the others."""
-    expected = METHODS["Loop"].prepare(task)()
-    steps, errors = {"Floor": METHODS["Floor"].prepare(task)}, {}
+    expected = suite.loop.prepare(task)()
+    steps, errors = {suite.base_name: suite.base.prepare(task)}, {}
     for name in names:
         try:
-            steps[name] = _best_step(name, task, expected)
+            steps[name] = _best_step(suite, (suite.ours | suite.peers)[name], task, expected)
         except Exception as error:
-            if name in OURS:
+            if name in suite.ours:
                 raise
             errors[name] = error.with_traceback(None)
     return steps, errors
 
 
-def _cells(
-    names: Iterable[str], found: Mapping[str, str], errors: Mapping[str, object]
-) -> list[str]:
-    absent = {name for name, error in errors.items() if isinstance(error, ModuleNotFoundError)}
-    return [found.get(name, "absent" if name in absent else "fails") for name in names]
-
-
-def _compare(tasks: Tasks, rounds: int, device: str) -> dict[str, dict[str, float]]:
-    # A GPU has no other path than the portable one.
-    floor, *others = (name for name in METHODS if device == "cpu" or name != "Portable")
-    ratios, peaks = {}, {}
+def _compare(
+    suite: Suite, tasks: Tasks, names: list[str], rounds: int, device: str, means: bool = True
+) -> dict[str, dict[str, dict[str, float]]]:
+    """Prints one table. Returns the ratios to the base, by task, measure and method."""
+    base, ratios = suite.base_name, {}
     notes: list[str] = []
-    header("Time / floor", "Batch", "Floor, ms", *others)
+    header(f"{suite.title}: time, memory / {base}", "Batch", f"{base.capitalize()}: ms, MB", *names)
     for label, task in command.build(tasks, device, notes):
-        steps, errors = _steps(task, others)
+        steps, errors = _steps(suite, task, names)
         times = measure.seconds(steps, rounds, device)
-        ratios[label] = {name: time / times[floor] for name, time in times.items()}
-        shown = {name: f"{ratio:.2f}" for name, ratio in ratios[label].items()}
-        row([label, task.size, f"{times[floor] * 1e3:.1f}", *_cells(others, shown, errors)])
-        shown = {name: f"{measure.peak_bytes(steps[name], device) / 1e6:.0f}" for name in steps}
-        peaks[label] = _cells([floor, *others], shown, errors)
+        peaks = {name: measure.peak_bytes(step, device) for name, step in steps.items()}
+        time = {name: times[name] / times[base] for name in steps}
+        memory = {name: peaks[name] / peaks[base] for name in steps}
+        ratios[label] = {"time": time, "memory": memory}
+        own = f"{times[base] * 1e3:.1f}, {peaks[base] / 1e6:.1f}"
+        row([label, task.size, own, *(_cell(name, time, memory, errors) for name in names)])
         notes += [f"- {label}, {name}: {command.first_line(e)}" for name, e in errors.items()]
-    if ratios:
-        ours = [name for name in others if name in OURS]
-        means = (geometric_mean(each[name] for each in ratios.values()) for name in ours)
-        row(["Geometric mean", "", "", *(f"{mean:.2f}" for mean in means)])
-
-    header("Peak memory, MB", floor, *others)
-    for label, cells in peaks.items():
-        row([label, *cells])
+    if means and ratios:
+        ours = [name for name in names if name in suite.ours]
+        time, memory = (
+            {name: geometric_mean(each[kind][name] for each in ratios.values()) for name in ours}
+            for kind in ("time", "memory")
+        )
+        row(["Geometric mean", "", "", *(_cell(name, time, memory, {}) for name in ours)])
     print("", *notes, sep="\n")
     return ratios
 
 
-def _sweep(label: str, rounds: int, device: str) -> None:
-    """From one sample to ten times the usual batch. Linear growth keeps the last columns level."""
-    usual = TASKS[label]().on(device)
-    header(f"{label}, batch", "Time / floor", "ms a sample", "MB a sample")
-    for size in (1, *(usual.size * factor for factor in (1, 2, 5, 10))):
-        steps, _ = _steps(replace(usual, size=size), ["batchrules"])
-        floor, ours = measure.seconds(steps, rounds, device).values()
-        memory = measure.peak_bytes(steps["batchrules"], device) / 1e6
-        row([size, f"{ours / floor:.2f}", f"{ours * 1e3 / size:.2f}", f"{memory / size:.2f}"])
+def _cell(
+    name: str, time: Mapping[str, float], memory: Mapping[str, float], errors: Mapping[str, object]
+) -> str:
+    if name in time:
+        return f"{time[name]:.2f}, {memory[name]:.2f}"
+    return "absent" if isinstance(errors[name], ModuleNotFoundError) else "fails"
+
+
+def _sweeps(tasks: Tasks) -> Tasks:
+    """From one sample to ten times the usual batch, and to long sequences."""
+
+    def sized(label: str, factor: int) -> Task:
+        usual = tasks[label]()
+        return replace(usual, size=max(1, usual.size * factor))
+
+    swept = {
+        f"{label}, {f'{factor} x the batch' if factor else 'one sample'}": (
+            lambda label=label, factor=factor: sized(label, factor)
+        )
+        for label in _SWEPT
+        if label in tasks
+        for factor in (0, 3, 10)
+    }
+    return swept | {
+        f"Transformer, {length} tokens": (
+            lambda length=length: with_length(tasks["Transformer"](), length)
+        )
+        for length in _LENGTHS
+        if "Transformer" in tasks
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chart", type=Path, help="where to draw the chart")
+    parser.add_argument("--only", choices=list(_SUITES), help="one of the two jobs")
+    parser.add_argument("--chart", type=Path, help="where to draw the chart of the first job")
     options = command.parse(parser, TASKS)
+    rounds, device, path = options.rounds, options.device, options.chart
 
     measure.reuse_memory()
-    ratios = _compare(options.tasks, options.rounds, options.device)
-    if options.chart:
-        from . import chart  # It needs matplotlib.
+    for suite in [_SUITES[options.only]] if options.only else _SUITES.values():
+        # A GPU has no other path than the portable one.
+        ours = [name for name in suite.ours if device == "cpu" or name != "Portable"]
+        ratios = _compare(suite, options.tasks, [*ours, *suite.peers], rounds, device)
+        if path and ratios:
+            from . import chart  # It needs matplotlib.
 
-        chart.draw(ratios, options.chart, options.device)
-    for label in _SWEPT:
-        if label in options.tasks:
-            _sweep(label, options.rounds, options.device)
+            chart.draw(suite, ratios, path, device)
+            path = None
+        if swept := _sweeps(options.tasks):
+            peers = [] if suite is STORED else suite.peers
+            _compare(suite, swept, [ours[0], *peers], rounds, device, means=False)
 
 
 if __name__ == "__main__":

@@ -7,17 +7,18 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import batchrules
 
-from . import command
-from .methods import METHODS, Gradients, Step, one_call, vmap_grad
+from . import clipping, command
+from .methods import STORED, Gradients, Step, norms, one_call, vmap_grad
 from .tasks import TASKS, UNTIMED, Task
 
 # The error allowed in each result, relative to its norm, on top of four times the loop's own.
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}
 _LOOP_ERRORS = 4
+_PROJECTED = 1024
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,53 @@ class Call:
     from_loop: Callable[[Gradients], Gradients] = lambda gradients: gradients
 
 
-CALLS = {"vmap(grad)": Call(vmap_grad), "per_sample_grad": Call(one_call)}
+def _lazy(task: Task) -> Step:
+    lazy, batch = batchrules.lazy_grad(task.model, task.loss, strict=True), task.batch()
+
+    def step() -> Gradients:
+        g = lazy(*batch)
+        products = g.dot({name: total[None] for name, total in g.sum().items()})
+        return g.sum_of_squares() | {"norms": g.norms(), "gram": g.gram(), "dot": products}
+
+    return step
+
+
+def _reduced(gradients: Gradients) -> Gradients:
+    gram = torch.stack([g.flatten(1) @ g.flatten(1).T for g in gradients.values()]).sum(0)
+    squares = {name: each.square().sum(0) for name, each in gradients.items()}
+    return squares | {"norms": norms(gradients.values()), "gram": gram, "dot": gram.sum(1, True)}
+
+
+def _projected(task: Task) -> Step:
+    lazy, batch = batchrules.lazy_grad(task.model, task.loss, strict=True), task.batch()
+    return lambda: {"projections": lazy(*batch).project(_PROJECTED)}
+
+
+def _projected_on_the_cpu(gradients: Gradients) -> Gradients:
+    """Through a linear loss that has these gradients, so that they are held densely."""
+    model = nn.Module()
+    for name, each in gradients.items():
+        owner, (*path, last) = model, name.split(".")
+        for step in path:
+            if not hasattr(owner, step):
+                owner.add_module(step, nn.Module())
+            owner = getattr(owner, step)
+        owner.register_parameter(last, nn.Parameter(torch.zeros_like(each[0], device="cpu")))
+
+    def loss(model: nn.Module, rows: Gradients) -> Tensor:
+        return torch.stack([(p * rows[name]).sum() for name, p in model.named_parameters()]).sum()
+
+    found = batchrules.lazy_grad(model, loss)({name: g.cpu() for name, g in gradients.items()})
+    return {"projections": found.project(_PROJECTED).to(next(iter(gradients.values())).device)}
+
+
+CALLS = {
+    "vmap(grad)": Call(vmap_grad),
+    "per_sample_grad": Call(one_call),
+    "clipped_grad": Call(clipping.clipped_grad, clipping.clip_and_sum),
+    "lazy_grad": Call(_lazy, _reduced),
+    "project": Call(_projected, _projected_on_the_cpu),
+}
 
 
 def _exact_loop(task: Task) -> Gradients:
@@ -37,7 +84,7 @@ def _exact_loop(task: Task) -> Gradients:
         return inputs.double() if inputs.is_floating_point() else inputs
 
     wide = replace(task, model=deepcopy(task.model).double(), draw=draw, autocast=None)
-    return METHODS["Loop"].prepare(wide)()
+    return STORED.loop.prepare(wide)()
 
 
 def _errors(found: Gradients, exact: Gradients) -> dict[str, float]:
@@ -70,7 +117,7 @@ def _compare(label: str, task: Task, failures: list[str]) -> None:
     for dtype, tolerance in _TOLERANCES.items():
         cast = replace(task, autocast=None if dtype == "float32" else getattr(torch, dtype))
         try:
-            loop = METHODS["Loop"].prepare(cast)()
+            loop = STORED.loop.prepare(cast)()
         except RuntimeError as error:
             command.row([label, dtype, f"no loop: {command.first_line(error)}"])
             continue

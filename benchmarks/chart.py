@@ -5,41 +5,38 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_COLOURS = {
-    "batchrules": "#c2410c",
-    "PyTorch": "#475569",
-    "Opacus": "#0e7490",
-    "ExpandedWeights": "#7c9a3d",
-    "Loop": "#b8c0cc",
-}
+from .methods import Suite
+
+_COLOURS = ("#c2410c", "#0e7490", "#475569", "#7c9a3d", "#b8c0cc")
+_BOTTOM = 0.25
+
+Ratios = Mapping[str, Mapping[str, Mapping[str, float]]]  # By task, measure and method.
 
 
-def draw(ratios: Mapping[str, Mapping[str, float]], path: Path, device: str) -> None:
-    """Bars of each method's time over the floor's, for each task."""
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    axes = figure.subplots()
-    width = 0.85 / len(_COLOURS)
-    for slot, (method, colour) in enumerate(_COLOURS.items()):
-        places = [i + (slot - (len(_COLOURS) - 1) / 2) * width for i in range(len(ratios))]
-        heights = [row.get(method, 0) for row in ratios.values()]
-        bars = axes.bar(places, heights, width, color=colour, label=method)
-        axes.bar_label(bars, [f"{h:.1f}" if h else "" for h in heights], fontsize=7)
-        for place, height in zip(places, heights, strict=True):
-            if not height:
-                axes.text(place, 0.165, "x", color=colour, ha="center")
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
-    axes.set_yscale("log")
-    axes.set_ylim(bottom=0.15)
-    ticks = [0.5, 1, 2, 5, 10, 20]
-    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.set_xticks(range(len(ratios)), list(ratios))
-    axes.set_ylabel("time / floor (lower is better)")
-    axes.set_title(
-        f"Per-sample gradients on the {'CPU' if device == 'cpu' else 'GPU'}. The floor is one "
-        "backward pass and one write of the result; x is a method that fails.",
-        fontsize=10,
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(_COLOURS), frameon=False)
+def draw(suite: Suite, ratios: Ratios, path: Path, device: str) -> None:
+    """Bars of each method's time and memory over the base's, for each task."""
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    names = [next(iter(suite.ours)), *suite.peers]
+    width = 0.85 / len(names)
+    for axes, kind in zip(figure.subplots(2, sharex=True), ("time", "memory")):
+        for slot, (name, colour) in enumerate(zip(names, _COLOURS)):
+            places = [i + (slot - (len(names) - 1) / 2) * width for i in range(len(ratios))]
+            heights = [row[kind].get(name, 0) for row in ratios.values()]
+            bars = axes.bar(places, heights, width, color=colour, label=name * (kind == "time"))
+            axes.bar_label(bars, [f"{h:.1f}" if h else "" for h in heights], fontsize=8)
+            for place, height in zip(places, heights):
+                if not height:
+                    axes.text(place, 1.1 * _BOTTOM, "x", color=colour, ha="center")
+        axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
+        axes.set_yscale("log")
+        axes.set_ylim(_BOTTOM, 1.3 * axes.get_ylim()[1])
+        ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if tick < axes.get_ylim()[1]]
+        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.minorticks_off()
+        axes.set_xticks(range(len(ratios)), list(ratios))
+        axes.set_ylabel(f"{kind} / {suite.base_name}")
+        axes.spines[["top", "right"]].set_visible(False)
+    where = "CPU" if device == "cpu" else "GPU"
+    figure.suptitle(f"{suite.title} on the {where}. Lower is better, and x is a method that fails.")
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=110)

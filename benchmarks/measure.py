@@ -1,15 +1,14 @@
 """Checking, timing and weighing steps."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 from statistics import median
 from time import perf_counter
 
 import torch
-from torch import Tensor
 
-from .methods import Gradients, Step
+from .methods import Gradients, Step, norms
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -22,14 +21,11 @@ def reuse_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _norms(gradients: Iterable[Tensor]) -> Tensor:
-    """Each sample's norm over all its gradients."""
-    return torch.stack([each.flatten(1).norm(dim=1) for each in gradients]).norm(dim=0)
-
-
-def check(found: Gradients, expected: Gradients, tolerance: float) -> None:
-    """Raises unless each sample's gradient is the loop's, relative to its norm."""
-    error = _norms(found[name] - expected[name] for name in expected) / _norms(expected.values())
+def check(found: Gradients, expected: Gradients, tolerance: float, by_sample: bool) -> None:
+    """Raises unless each sample's gradient, or the sum, is the loop's, relative to its norm."""
+    rows = lambda tensor: tensor if by_sample else tensor[None]
+    error = norms(rows(found[name] - expected[name]) for name in expected)
+    error /= norms(map(rows, expected.values()))
     if not error.max() <= tolerance:
         raise ValueError(f"differs from the loop by {error.max():.1e}")
 

@@ -1,6 +1,6 @@
 """The ways to get per-sample gradients. Each prepares a task and returns one step of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -17,7 +17,12 @@ Gradients = dict[str, Tensor]
 Step = Callable[[], Gradients]
 
 
-def _backward(task: Task, inputs: Tensor, labels: Tensor) -> Gradients:
+def norms(gradients: Iterable[Tensor]) -> Tensor:
+    """Each sample's norm over all its gradients."""
+    return torch.stack([each.flatten(1).norm(dim=1) for each in gradients]).norm(dim=0)
+
+
+def backward(task: Task, inputs: Tensor, labels: Tensor) -> Gradients:
     parameters = dict(task.model.named_parameters())
     found = torch.autograd.grad(task.loss(task.model, inputs, labels), list(parameters.values()))
     return dict(zip(parameters, found, strict=True))
@@ -27,8 +32,7 @@ def floor(task: Task) -> Step:
     """One ordinary backward pass, and one write of a result of the right size."""
     batch = task.batch()
     return lambda: {
-        name: grad.new_ones(task.size, *grad.shape)
-        for name, grad in _backward(task, *batch).items()
+        name: grad.new_ones(task.size, *grad.shape) for name, grad in backward(task, *batch).items()
     }
 
 
@@ -40,7 +44,7 @@ def loop(task: Task) -> Step:
             name: p.new_empty(task.size, *p.shape) for name, p in task.model.named_parameters()
         }
         for i in range(task.size):
-            for name, grad in _backward(task, inputs[i : i + 1], labels[i : i + 1]).items():
+            for name, grad in backward(task, inputs[i : i + 1], labels[i : i + 1]).items():
                 result[name][i] = grad
         return result
 
@@ -120,24 +124,39 @@ class Method:
         return run
 
 
-def _peer(*setups: Callable[[Task], Step], adapt: Callable[[Task], Task] | None = None) -> Method:
+def peer(*setups: Callable[[Task], Step], adapt: Callable[[Task], Task] | None = None) -> Method:
     return Method(setups, batchrules.disabled, adapt)
 
 
-OURS = {
-    "batchrules": Method((vmap_grad,)),
-    "per_sample_grad": Method((one_call,)),
-    "Portable": Method((vmap_grad,), batchrules.portable),
-}
-PEERS = {
-    "Loop": _peer(loop),
-    "PyTorch": _peer(vmap_grad),
-    "Opacus": _peer(
-        partial(opacus, functorch=False),
-        partial(opacus, functorch=True),
-        expanded_weights,
-        adapt=for_opacus,
-    ),
-    "ExpandedWeights": _peer(expanded_weights),
-}
-METHODS = {"Floor": _peer(floor), **OURS, **PEERS}
+@dataclass(frozen=True)
+class Suite:
+    """The methods of one job, and what they are measured against."""
+
+    title: str
+    base: Method
+    base_name: str
+    loop: Method
+    ours: dict[str, Method]
+    peers: dict[str, Method]
+    by_sample: bool  # Whether the result has a row for each sample.
+
+
+OPACUS = (partial(opacus, functorch=False), partial(opacus, functorch=True), expanded_weights)
+STORED = Suite(
+    title="Stored gradients",
+    base=peer(floor),
+    base_name="floor",
+    loop=peer(loop),
+    ours={
+        "batchrules": Method((vmap_grad,)),
+        "per_sample_grad": Method((one_call,)),
+        "Portable": Method((vmap_grad,), batchrules.portable),
+    },
+    peers={
+        "Loop": peer(loop),
+        "PyTorch": peer(vmap_grad),
+        "Opacus": peer(*OPACUS, adapt=for_opacus),
+        "ExpandedWeights": peer(expanded_weights),
+    },
+    by_sample=True,
+)

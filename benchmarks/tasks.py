@@ -27,8 +27,11 @@ class Task:
         inputs, labels = self.draw(self.size), torch.randint(CLASSES, (self.size,))
         return inputs.to(self.device), labels.to(self.device)
 
+    def cast(self) -> torch.autocast:
+        return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
+
     def loss(self, model: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(self.device, self.autocast, enabled=self.autocast is not None):
+        with self.cast():
             return nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
 
 
@@ -83,6 +86,11 @@ def _convnet() -> Task:
 
 def _text(body: nn.Module) -> Task:
     return Task(_TextClassifier(2000, 128, body), _tokens(2000, 96), 32)
+
+
+def with_length(task: Task, length: int) -> Task:
+    """A text task with a few sequences of this length."""
+    return replace(task, draw=_tokens(2000, length), size=8)
 
 
 def _encoder() -> nn.Module:

@@ -8,13 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 from batchrules.opinfo import _catalog, _processes, _run
 from batchrules.opinfo._plan import Depth
 from batchrules.opinfo.samples import OneOf, S, T
 from benchmarks import __main__ as benchmark
-from benchmarks import agreement, methods, tasks
+from benchmarks import agreement, clipping, methods, tasks
 
 PROJECT = Path(__file__).parent.parent
 GUARDED = _run.Scope(dtypes=["float32"], guarded=True)
@@ -101,14 +100,17 @@ def test_one_wrong_small_gradient_is_caught(monkeypatch):
 def test_absent_libraries_are_skipped(monkeypatch, capsys):
     for name in ("opacus", "opacus.validators", "torchvision.models"):
         monkeypatch.setitem(sys.modules, name, None)
-    benchmark._compare({label: tasks.TASKS[label] for label in ("Tiny MLP", "ResNet-18")}, 1, "cpu")
+    chosen = {label: tasks.TASKS[label] for label in ("Tiny MLP", "ResNet-18")}
+    benchmark._compare(methods.STORED, chosen, ["batchrules", "Opacus"], 1, "cpu")
     output = capsys.readouterr().out
     assert "| absent |" in output and "ResNet-18 is left out" in output
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_opacus_runs_the_transformer():
+@pytest.mark.parametrize("suite", [methods.STORED, clipping.CLIPPED], ids=["stored", "clipped"])
+def test_opacus_runs_the_transformer(suite):
     pytest.importorskip("opacus")
     task = replace(tasks.TASKS["Transformer"](), size=2)
-    steps, errors = benchmark._steps(task, ["Opacus"])
-    assert not errors and all(map(torch.is_tensor, steps["Opacus"]().values()))
+    names = [name for name in suite.peers if name.startswith("Opacus")]
+    steps, errors = benchmark._steps(suite, task, names)
+    assert not errors and len(steps) > 1

@@ -256,7 +256,7 @@ def test_the_store_is_whole_or_absent_and_is_ranked_in_pieces(run, tmp_path, mon
     assert list(store.extremes(path, query, 30)) == order
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/reductions.md"])
 def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (PROJECT / page).read_text(), re.S | re.M)
     assert blocks

@@ -13,7 +13,7 @@ from batchrules import clipped_grad, per_sample_grad
 opacus = pytest.importorskip("opacus")
 from opacus.utils.batch_memory_manager import wrap_data_loader  # noqa: E402
 
-from batchrules.opacus import PrivacyEngine  # noqa: E402
+from batchrules.opacus import PrivacyEngine, entropy_generator  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
@@ -164,9 +164,18 @@ def test_mistakes_that_would_void_epsilon(model, data, message):
         MISTAKES[message](optimizer, result)
 
 
-def test_other_kinds_of_clipping_are_refused(model, data):
-    with pytest.raises(ValueError, match="clipping must be 'flat'"):
-        private(PrivacyEngine(), model, data, clipping="per_layer")
+@pytest.mark.parametrize(("name", "value"), [("clipping", "per_layer"), ("rand_on_empty", True)])
+def test_other_options_are_refused(model, data, name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        private(PrivacyEngine(), model, data, **{name: value})
+
+
+def test_an_entropy_generator_is_not_known_from_its_seed():
+    generator = entropy_generator()
+    seeded = torch.Generator().manual_seed(generator.initial_seed())
+    noise, guess = (torch.randn(10_000, generator=each) for each in (generator, seeded))
+    assert abs(noise.std() - 1) < 0.1 and abs(noise.mean()) < 0.1
+    assert (noise != guess).float().mean() > 0.99
 
 
 @pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")

@@ -68,11 +68,8 @@ class _Clipper:
         self._job = job
         self.layouts = list(map(Layout.of, job.problem.model.parameters))
         self._devices = {layout.device.type for layout in self.layouts}
-        self._sum, self._norms, self._losses = (
-            ClippedSum(self.layouts, max_norm),
-            _Column(),
-            _Column(),
-        )
+        self._sum = ClippedSum(self.layouts, max_norm)
+        self._norms, self._losses = _Column(), _Column()
 
     def add(self, rows: Rows, part: Part) -> None:
         self._losses.add(rows, part.losses)
@@ -105,8 +102,7 @@ class _Clipper:
             self._norms.add([number], self._sum.add(total.finish()))
 
     def finish(self) -> ClippedGradients:
-        dtype = max((layout.wide for layout in self.layouts), key=lambda dtype: dtype.itemsize)
-        empty = self.layouts[0].zeros(0)
+        dtype, empty = gradient.widest(self.layouts), self.layouts[0].zeros(0)
         sums = dict(zip(self._job.problem.model.names, self._sum.finish()))
         return ClippedGradients(
             sums, self._norms.finish(empty).to(dtype), self._losses.finish(empty), self._terms
@@ -207,7 +203,7 @@ def clipped_grad(
             )
         ids = None if group_by is None else kwargs.pop(group_by)
         with runner.job(args, kwargs) as job:
-            clipper, size = _Clipper(job, float(max_norm), bool(group_by)), job.problem.batch.size
+            clipper, size = _Clipper(job, float(max_norm), ids is not None), job.problem.batch.size
             if group_by is None:
                 for chunk in chunks(size, chunk_size):
                     job.run(chunk, clipper)

@@ -12,7 +12,7 @@ from batchrules import _torch
 from batchrules._per_sample.gathered import Gathered
 from batchrules._per_sample.runner import Runner
 from batchrules._reductions import arithmetic, linear, norms, quadratic, sketch
-from batchrules._reductions.gradient import Gradient, Layout
+from batchrules._reductions.gradient import Gradient, Layout, widest
 
 
 class LazyGradients:
@@ -25,7 +25,7 @@ class LazyGradients:
         self._gradients, self._size = gradients, len(rows)
         layouts = [each.layout for each in gradients.values()]
         self._devices = {layout.device.type for layout in layouts}
-        self._dtype = max((layout.wide for layout in layouts), key=lambda dtype: dtype.itemsize)
+        self._dtype = widest(layouts)
         self._like = layouts[0].zeros().to(self._dtype)
         self._rows = None if rows == sorted(rows) else torch.tensor(rows, device=self._like.device)
         self._held = [tensor for each in gradients.values() for tensor in each.tensors()]
@@ -177,7 +177,7 @@ def lazy_grad(
     """Returns a function of a batch that gives its per-sample gradients in factored form.
 
     The result has `losses`, and the methods `norms`, `sum`, `sum_of_squares`, `dot`, `gram`,
-    `project` and `dense`. The arguments are those of `per_sample_grad`.
+    `project` and `dense`. `model`, `loss` and `strict` are as for `per_sample_grad`.
     """
     runner = Runner("lazy_grad", model, loss, strict)
 

@@ -73,9 +73,9 @@ class Loop:
         refused += [name not in names for name in state]
         self.watch = Watch([*self._parameters.values(), *state.values()], refused, 0, self._leaves)
 
-    def parts(self, rows: Rows, most: int | None = None) -> Iterator[tuple[Rows, Part]]:
+    def parts(self, rows: Rows) -> Iterator[tuple[Rows, Part]]:
         size = sum(parameter.nbytes for parameter in self._trainable)
-        step = most or max(1, _PART_BYTES // max(size, 1))
+        step = max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             yield some, self.stack([self.sample(row) for row in some])

@@ -109,7 +109,7 @@ class Job:
                 for members in branches.groups.values():
                     members[:] = [index[place] for place in members if place in index]
             if whole and branches.continuous and len(rows) > 4:  # As for a logged loss.item().
-                memory.pause, memory.paused_by, memory.checked = _PAUSE, None, True
+                memory.pause, memory.paused_by = _PAUSE, None
             return noise.was_drawn() or notes.own_generator
         elif self._check and python != self._check.python.state() and len(rows) > 1:
             self._run_alone_from_now(PYTHON_NOISE)

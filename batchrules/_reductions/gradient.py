@@ -52,6 +52,11 @@ class Layout:
         return matrix.reshape(shape).to(self.dtype)
 
 
+def widest(layouts: Sequence[Layout]) -> torch.dtype:
+    """The dtype of a result that is over all these parameters."""
+    return max((layout.wide for layout in layouts), key=lambda dtype: dtype.itemsize)
+
+
 @dataclass(frozen=True)
 class Gradient:
     """Beside terms, a dense part is the same for all samples, as a penalty's is."""
