@@ -39,13 +39,20 @@ def _from_stored(prepare: Callable[[Task], Step], task: Task) -> Step:
 def _two_passes(task: Task, ghost: bool) -> Step:
     """Opacus finds the norms in one backward pass, and the weighted sum in a second."""
     from opacus.grad_sample import GradSampleModuleFastGradientClipping as Wrapper
+    from opacus.optimizers import DPOptimizerFastGradientClipping as Optimizer
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping as Criterion
 
     model, (inputs, labels) = deepcopy(task.model), task.batch()
     wrapped = Wrapper(
         model, loss_reduction="sum", max_grad_norm=MAX_NORM, use_ghost_clipping=ghost, strict=False
     )
-    optimizer = torch.optim.SGD(model.parameters())  # It only clears the gradients.
+    optimizer = Optimizer(
+        torch.optim.SGD(model.parameters()),
+        noise_multiplier=0,
+        max_grad_norm=MAX_NORM,
+        expected_batch_size=task.size,
+        loss_reduction="sum",
+    )
     criterion = Criterion(wrapped, optimizer, nn.CrossEntropyLoss(reduction="sum"), "sum")
 
     def step() -> Gradients:
@@ -53,7 +60,7 @@ def _two_passes(task: Task, ghost: bool) -> Step:
             loss = criterion(wrapped(inputs), labels)
         loss.backward()
         sums = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=True)
         return sums
 
     return step

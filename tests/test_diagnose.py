@@ -67,9 +67,9 @@ def test_reports_every_obstacle_with_its_place():
     assert sorted(obstacle.module for obstacle in report.obstacles) == list(expected)
     for obstacle in report.obstacles:
         cost, what, source = expected[obstacle.module]
-        assert obstacle.cost == cost and what in obstacle.what and obstacle.file == __file__
+        assert obstacle.cost == cost and what in obstacle.what
         assert source in linecache.getline(obstacle.file, obstacle.line)
-        assert f"module {obstacle.module} at {__file__}:{obstacle.line}" in str(report)
+        assert f"module {obstacle.module} at {obstacle.file}:{obstacle.line}" in str(report)
         assert obstacle.remedy in str(report)
     assert report.max_difference < 1e-5
 
@@ -127,7 +127,7 @@ def test_reports_an_error_and_what_came_before_it():
     assert report.max_difference is None and "Not compared" in str(report)
 
 
-def test_sees_a_wrong_rule_as_a_difference():
+def test_reports_a_wrong_rule():
     class Swapped(torch.autograd.Function):
         forward = staticmethod(lambda x: x * 1)
         setup_context = staticmethod(lambda ctx, inputs, output: None)
@@ -135,7 +135,10 @@ def test_sees_a_wrong_rule_as_a_difference():
         vmap = staticmethod(lambda info, in_dims, x: (x.flip(in_dims[0]), in_dims[0]))
 
     loss = lambda model, x: output_loss(model, Swapped.apply(x))
-    assert diagnose(nn.Linear(3, 2), loss, torch.randn(4, 3)).max_difference > 0.1
+    report = diagnose(nn.Linear(3, 2), loss, torch.randn(4, 3))
+    (obstacle,) = report.obstacles
+    assert obstacle.cost == "loop" and "differs from ordinary autograd's" in obstacle.what
+    assert report.max_difference == 0  # The loop has taken over.
 
 
 def test_reports_what_only_the_whole_run_shows():

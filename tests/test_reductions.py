@@ -345,3 +345,17 @@ def test_projections_err_as_gaussian_ones_do(shape):
     )
     variance = 2 / dim * (1 + sum(side > dim for side in shape))
     assert (ratios.square() - 1).square().mean().sqrt() < 1.25 * variance**0.5
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_the_kernels_run_unless_the_path_is_portable(portable):
+    g = batchrules.lazy_grad(nn.Embedding(50, 8), lambda m, x: m(x).sin().sum())(
+        torch.randint(50, (4, 3))
+    )
+    before = batchrules._library.kernel_calls()
+    with batchrules.portable() if portable else contextlib.nullcontext():
+        g.gram(), g.project(16)
+    after = batchrules._library.kernel_calls()
+    assert [after[name] > before[name] for name in ("TableProducts", "Sketch")] == [
+        not portable
+    ] * 2

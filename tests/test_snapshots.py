@@ -230,6 +230,7 @@ def test_lstm():
     assert_expected_inline(
         trace("lstm"),
         """\
+* clone 384
 * mm 1536
 * addmm 768
 * sigmoid 768
@@ -271,7 +272,6 @@ def test_lstm():
 * cat 768
 * mul.Tensor 768
   mul.Tensor 192
-  mm 192
 * stack 1536
 * mm 384
   bmm 192

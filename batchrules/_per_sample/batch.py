@@ -32,7 +32,7 @@ class Batch:
     def rows(self, rows: Rows) -> list[Tensor]:
         if rows == range(self.size):
             return self.tensors
-        return [_select(tensor, rows) for tensor in self.tensors]
+        return [select(tensor, rows) for tensor in self.tensors]
 
     def unsplit(self) -> str | None:
         """Describes an argument that seems to have an entry for each sample, and is no tensor."""
@@ -99,7 +99,7 @@ class Batch:
         return sizes[0]
 
 
-def _select(tensor: Tensor, rows: Rows) -> Tensor:
+def select(tensor: Tensor, rows: Rows) -> Tensor:
     if tensor.is_sparse:
         return tensor.index_select(0, torch.tensor(rows, device=tensor.device))
     return tensor[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]

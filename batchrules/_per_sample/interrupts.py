@@ -56,8 +56,10 @@ def held() -> Iterator[None]:
 class Allowed:
     """For the model's own work, which may take long."""
 
-    def __enter__(self) -> None:
+    def __init__(self) -> None:
         self._gate = getattr(_local, "gate", None) or _Gate(signal.default_int_handler)
+
+    def __enter__(self) -> None:
         self._gate.deliver()
         self._gate.is_open = True
 

@@ -10,12 +10,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from batchrules import _torch
 from batchrules._per_sample import interrupts, stand_ins
-from batchrules._per_sample.batch import Rows
+from batchrules._per_sample.batch import Rows, select
 from batchrules._per_sample.model import is_small
 from batchrules._per_sample.problem import Part, Problem
 from batchrules._per_sample.snapshot import Snapshot
 from batchrules._per_sample.watch import CHANGED, Watch
 
+_NO_SWAP = nullcontext()
 _PART_BYTES = 2**24  # Small gradients are handed on together.
 
 
@@ -58,6 +59,7 @@ class Loop:
         self.changed: list[Tensor] = []  # The parameters that the last run has changed.
         self.functions: list[Any] = []  # The autograd.Function classes that were met.
         self._plain_count = -1  # Of the operators of a run whose graph needed no care.
+        self._interruptible = interrupts.Allowed()
         self._copy(self.written)
 
     def copy_all(self) -> None:
@@ -84,6 +86,8 @@ class Loop:
         columns = zip(self._trainable, zip(*(sample.gradients for sample in samples)))
         gradients = [_stacked(parameter, column) for parameter, column in columns]
         losses = self._problem.stand_in(torch.stack([sample.loss for sample in samples]))
+        if not self._problem.has_aux:
+            return Part(gradients, losses)
         join = lambda *rows: None if rows[0] is None else self._problem.stand_in(torch.stack(rows))
         return Part(gradients, losses, _torch.pytree.tree_map(join, *(s.aux for s in samples)))
 
@@ -94,30 +98,27 @@ class Loop:
         """`work` on a copy of one sample's tensors. A write to the state is refused and retried."""
         while True:
             fresh = stand_ins.copies(list(self._copied.values())) if self._copied else []
-            error = None
             try:
                 result = self._run(row, work, fresh)
-            except Exception as raised:
-                error = raised
-            try:
-                if self._settle(fresh, finished=error is None):
-                    if error:
-                        raise error
+            except Exception:
+                if self._settle(fresh, finished=False):
+                    raise
+            else:
+                if self._settle(fresh, finished=True):
                     return result
             finally:
-                error = None  # Its traceback holds this frame.
                 self._snapshot.restore()
 
     def _run(self, row: int, work: Callable[[list[Tensor]], Any], fresh: list[Tensor]) -> Any:
         problem = self._problem
-        sample = [_own_copy(problem, t) for t in problem.batch.rows(range(row, row + 1))]
-        swap: Any = nullcontext()
+        sample = [_own_copy(problem, tensor, row) for tensor in problem.batch.tensors]
+        swap: Any = _NO_SWAP
         if fresh:
             for (index, tensor), copy in zip(self._copied.items(), fresh):
                 self.watch.follow(index, copy.requires_grad_(tensor.requires_grad))
             swap = stand_ins.swapped(problem.model, list(self._copied.values()), fresh)
         self.watch.record.operators = 0
-        with swap, self.watch, interrupts.Allowed():
+        with swap, self.watch, self._interruptible:
             return work(sample)
 
     def _settle(self, fresh: list[Tensor], finished: bool) -> bool:
@@ -185,11 +186,13 @@ def graph_nodes(tensor: Tensor, stop: Container[Any] = ()) -> Iterator[Any]:
             waiting.extend(child for child, _ in node.next_functions)
 
 
-def _own_copy(problem: Problem, tensor: Tensor) -> Tensor:
-    """An input that the loss may write to, or differentiate by."""
-    if not tensor.requires_grad:
-        return tensor.clone()
-    return problem.stand_in(tensor).clone().requires_grad_()
+def _own_copy(problem: Problem, tensor: Tensor, row: int) -> Tensor:
+    """A row that the loss may write to, or differentiate by."""
+    if tensor.requires_grad:
+        return problem.stand_in(select(tensor, range(row, row + 1))).clone().requires_grad_()
+    if not tensor.is_sparse and tensor.is_contiguous():
+        return tensor.narrow_copy(0, row, 1)
+    return select(tensor, range(row, row + 1)).clone()
 
 
 def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:

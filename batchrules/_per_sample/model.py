@@ -105,6 +105,9 @@ class Model:
                     "DistributedDataParallel does."
                 )
 
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._seen
+
     @property
     def mode(self) -> int:
         """What is learnt about a model holds until this changes."""

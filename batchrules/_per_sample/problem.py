@@ -51,8 +51,10 @@ class Problem(NamedTuple):
             found = f"a tensor of shape {list(loss.shape)}"
         elif not loss.is_floating_point():
             found = f"a tensor of {loss.dtype}"
-        else:
+        elif loss.dim() or loss.is_leaf or self.model.holds(loss):
             return loss.reshape(())
+        else:
+            return loss
         raise LossError(
             f"{self.name}: the loss must be a scalar floating-point tensor, but it is {found}"
         )

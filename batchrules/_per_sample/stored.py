@@ -60,9 +60,10 @@ def writable(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     results, seen = [], set()
     for tensor in tensors:
         if tensor is not None:
-            if _torch.storage_id(tensor) in seen or _is_expanded(tensor):
+            if (storage := _torch.storage_id(tensor)) in seen or _is_expanded(tensor):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
-            seen.add(_torch.storage_id(tensor))
+            else:
+                seen.add(storage)
         results.append(tensor)
     return results
 

@@ -1,5 +1,6 @@
 // Watches the operators of one run of a model, in front of every transform, for what its Python
 // code cannot see: errors that the model catches, writes to its state, and PyTorch's loop fallback.
+#include <ATen/functorch/BatchedFallback.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
@@ -137,6 +138,29 @@ class FallbackListener final : public c10::WarningHandler {
   c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
+// An operator that is defined in Python sends its warnings there, past the listener.
+class CustomFallback {
+ public:
+  static bool awaits(const c10::OperatorHandle& op, std::span<const IValue> values) {
+    using enum c10::DispatchKey;
+    const auto has = [&](c10::DispatchKey key) { return op.hasKernelForDispatchKey(key); };
+    return !op.schema().name().starts_with("aten::") &&
+           std::ranges::any_of(std::array{CPU, CUDA, CompositeExplicitAutograd}, has) &&
+           std::ranges::none_of(std::array{FuncTorchBatched, FuncTorchBatchedDecomposition,
+                                           FuncTorchDynamicLayerFrontMode},
+                                has) &&
+           any_tensor(values, [](const Tensor& each) { return batch_levels(each) != 0; });
+  }
+
+  CustomFallback() { at::functorch::setVmapFallbackWarningEnabled(false); }
+  ~CustomFallback() {
+    if (warned_) at::functorch::setVmapFallbackWarningEnabled(true);
+  }
+
+ private:
+  const bool warned_ = at::functorch::isVmapFallbackWarningEnabled();
+};
+
 void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
   const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWatchKey);
@@ -151,6 +175,11 @@ void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
 
   const Stack arguments(values.begin(), values.end());
   FallbackListener listener(watch);
+  std::optional<CustomFallback> quiet;
+  if (CustomFallback::awaits(op, values)) {
+    quiet.emplace();
+    watch.loops_over(c10::toString(op.operator_name()).c_str());
+  }
   try {
     op.redispatchBoxed(below, stack);
   } catch (const c10::Error&) {

@@ -121,7 +121,6 @@ def _batch_raw(mask: list[bool]) -> Sample:
 # With a bias and no weight, PyTorch's second derivative is wrong. Finite differences check ours.
 LAYER = [
     S(T(2, 5), [5], W(5), W(5), EPS).reaches("RowNorm", "RowNormBackward"),
-    S(T(2, 5), [5], W(5), W(5), EPS).via(_pushed).reaches("RowNormChanges").only(check="kernels"),
     S(T(2, 3, 4, 5), [4, 5], W(4, 5), None, EPS),
     S(T(4, 19), [19], None, W(19), EPS).unless(check="grad(grad)"),
     S(T(6), [6], None, None, EPS),
@@ -155,7 +154,14 @@ INSTANCE = [*TRAIN[:2], S(T(2, 2, 6), None, None, W(2), Var(2), True, 0.3, EPS),
 CPU_KERNELS = {"_fused_rms_norm_backward": _rms_backward}
 
 SAMPLES: Table = {
-    "layer_norm native_layer_norm": LAYER,
+    "layer_norm": [
+        *LAYER,
+        S(T(2, 5), [5], W(5), W(5), EPS)
+        .via(_pushed)
+        .reaches("RowNormChanges")
+        .only(check="kernels"),
+    ],
+    "native_layer_norm": LAYER,
     "native_layer_norm_backward": [
         _eager(S(T(2, 5), T(2, 5), [5], W(5), W(5), ALL).via(_layer)),
         _eager(S(T(2, 3, 4), T(2, 3, 4), [3, 4], W(3, 4), None, [True, True, False]).via(_layer)),

@@ -22,7 +22,8 @@ SAMPLES: Table = {
     ],
     "expand_copy": [S(T(1, 4), [2, 5, -1]), S(T(4), [-1, 4]).rejected()],
     "copy": [S(T(2, 4), T(4)).no_grad(), S(T(4), Index(4)).no_grad(), S(T(4), T(2, 4)).rejected()],
-    "to_dense": [S(T(2, 4)), S(T(4), torch.float32)],
+    # Under PyTorch's own jvp, the tangent is lost.
+    "to_dense": [each.unless(check="vmap(jvp)") for each in (S(T(2, 4)), S(T(4), torch.float64))],
     "zero": [S(T(2, 4)).no_grad()],
     "column_stack": [S([T(4), T(4, 2)])],
     "_chunk_cat": [S([T(2, 5), T(2, 4, 2)], 1, 2)],
