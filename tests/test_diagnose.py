@@ -56,7 +56,7 @@ def test_reports_every_obstacle_with_its_place():
     model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(*layers))
     report = diagnose(model, output_loss, torch.randn(6, 3))
     expected = {
-        "1.0": ("loop", "NumpyDouble", "NumpyDouble.apply"),
+        "1.0": ("loop", "NumpyDouble", "from_numpy"),
         "1.1": ("loop", "numpy", "from_numpy"),
         "1.2": ("loop", "dynamic shape", "x[x > 0]"),
         "1.3": ("split", "branch on values", "if x.sum() > 0"),

@@ -88,6 +88,16 @@ def test_rounding_is_no_fault():
     assert per_sample_grad(nn.Linear(32, 32), loss, strict=True)(x)["weight"].abs().max() < 1
 
 
+def test_rounding_that_has_built_up_before_a_kink_is_no_fault():
+    def loss(model, x):
+        drift = 1 + 2e-6 * torch._C._are_functorch_transforms_active()
+        return F.relu(model[0] * x * drift - (1 + 1e-6))
+
+    model = nn.ParameterList([torch.ones(())])
+    found = per_sample_grad(model, loss, strict=True)(torch.ones(4))["0"]
+    torch.testing.assert_close(found, torch.ones(4))
+
+
 @pytest.mark.parametrize("rare", [False, True])
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_each_sample_draws_from_a_generator_of_its_own(kind, rare):

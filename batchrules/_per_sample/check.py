@@ -85,11 +85,11 @@ class Check:
             if not (self._deviation(0) <= allowed).all():
                 return _UNSTEADY
             # A value near a kink, or a sum that cancels, magnifies rounding.
-            for step in (4, -4):
+            for step in _steps(self._precision()):
                 with suppress(Exception):
-                    allowed += 4 * self._deviation(step * self._precision()).nan_to_num(torch.inf)
-        if (errors <= allowed).all():
-            return None
+                    allowed += 4 * self._deviation(step).nan_to_num(torch.inf)
+                if (errors <= allowed).all():
+                    return None
         worst = int(
             (errors / allowed).nan_to_num(torch.inf).masked_fill(errors <= allowed, 0).argmax()
         )
@@ -128,6 +128,12 @@ class Check:
         with stand_ins.swapped(problem.model, problem.model.parameters, weights):
             loop = Loop(problem._replace(batch=batch), self._snapshot, self.loop.written)
             return _distances(_values(loop.sample(0)), self._reference)
+
+
+def _steps(precision: float) -> list[float]:
+    """Rising, since rounding builds up over many layers before it carries a value over a kink."""
+    sizes = [4 * precision, *(n * precision for n in (64, 1024) if n * precision < 1e-4)]
+    return [sign * size for size in sizes for sign in (1, -1)]
 
 
 def _values(sample: Sample) -> Values:
