@@ -323,13 +323,24 @@ def test_the_recorded_projection():
 
 
 @paths
-@pytest.mark.parametrize("convolved", [False, True])
+@pytest.mark.parametrize("route", ["formed", "convolved", "transformed"])
 @pytest.mark.parametrize("dim", [1, 7, 32, 300])
-def test_every_route_gives_one_projection(dim, convolved, path, monkeypatch, small_tiles):
-    monkeypatch.setattr(sketch, "_convolves", lambda *_: convolved)
+def test_every_route_gives_one_projection(dim, route, path, monkeypatch, small_tiles):
+    monkeypatch.setattr(sketch, "_route", lambda *_: getattr(sketch, f"_add_{route}"))
     model, x = perceptron(), torch.randn(SIZE, 2, 12)
     with path():
         found = lazy_grad(model, output_loss)(x).project(dim, seed=1)
+    assert_near(found, project(loop_gradients(model, output_loss, x), dim, 1))
+
+
+@pytest.mark.parametrize("shape", [(640, 130), (129, 700), (1100, 40)])
+@pytest.mark.parametrize("dim", [100, 513, 4096])
+def test_wide_factors_are_convolved_tile_by_tile(shape, dim, monkeypatch):
+    monkeypatch.setattr(sketch, "_route", lambda *_: sketch._add_convolved)
+    model, x = nn.Linear(*shape), torch.randn(SIZE, 2, shape[0])
+    before = batchrules._library.kernel_calls()["SketchOfProduct"]
+    found = lazy_grad(model, output_loss)(x).project(dim, seed=1)
+    assert batchrules._library.kernel_calls()["SketchOfProduct"] > before
     assert_near(found, project(loop_gradients(model, output_loss, x), dim, 1))
 
 

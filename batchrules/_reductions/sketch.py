@@ -1,14 +1,14 @@
 """Random projections, which users store. docs/reductions.md specifies them: change nothing here.
 
 Element (i, j) of a parameter goes to bucket (h[i] + g[j]) mod k, with the sign s[i] t[j]. For an
-outer product that is the circular convolution of its factors' own sketches, so both routes agree.
+outer product that is the circular convolution of its factors' own sketches, so all routes agree.
 """
 
 import functools
 import hashlib
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -69,60 +69,72 @@ def project(gradients: Mapping[str, Gradient], dim: int, seed: int, dtype: torch
 
 
 def _add_gradient(rings: Tensor, gradient: Gradient, hashes: Hashes) -> None:
-    def add_rows(values: Tensor, rows: Tensor | slice) -> None:
-        buckets, signs = (torch.atleast_2d(each[rows]) for each in hashes[:2])
-        _add(rings, values.to(rings.dtype), buckets, signs, hashes, linear.tile_size(gradient))
-
     if gradient.dense is not None:
-        add_rows(gradient.dense, slice(None))
+        _add_rows(rings, gradient.dense, slice(None), gradient, hashes)
     if gradient.lookup:  # Its spare rows are zeros.
-        add_rows(gradient.lookup.rows, gradient.lookup.indices)
+        _add_rows(rings, gradient.lookup.rows, gradient.lookup.indices, gradient, hashes)
     for block in gradient.blocks:
-        if _convolves(block, gradient, rings.shape[1]):
-            _add_convolved(rings, block, hashes, linear.tile_size(gradient))
-            continue
-        opened, height = (
-            Outer(block.first, *block.factors(rings.dtype)),
-            linear.tile_height(gradient),
-        )
-        for first in range(block.first, block.end, height):
-            rows = slice(first, min(first + height, block.end))
-            left, right = opened.between(rows.start, rows.stop).factors(rings.dtype)
-            add_rows(arithmetic.product(left.mT, right), rows)
+        _route(rings, block)(rings, block, gradient, hashes)
 
 
-def _convolves(block: Outer, gradient: Gradient, dim: int) -> bool:
-    """Whether that is cheaper than forming, in multiply-adds of a product."""
-    transform = 30 * dim * math.log2(dim + 1)
-    scatter = 12 if gradient.layout.device.type == "cpu" else 200
-    elements = (block.end - block.first) * gradient.layout.columns
-    return (2 * block.tokens + 1) * transform < elements * (block.tokens + scatter)
+def _route(rings: Tensor, block: Outer) -> Callable[[Tensor, Outer, Gradient, Hashes], None]:
+    """The cheapest way to add a block, in multiply-adds of a product."""
+    dim, tokens, rows, columns = rings.shape[1], *block.left.shape[1:], block.right.shape[2]
+    costs = {
+        _add_formed: rows * columns * (tokens + (30 if rings.is_cpu else 200)),
+        _add_transformed: (2 * tokens + 1) * 30 * dim * math.log2(dim + 1),
+    }
+    if arithmetic.has_kernels(rings):
+        runs = math.ceil(columns / dim)
+        costs[_add_convolved] = tokens * (3 * rows * (columns + 128 * runs) + 10 * dim * runs)
+    return min(costs, key=costs.__getitem__)
 
 
-def _add(
-    rings: Tensor, values: Tensor, buckets: Tensor, signs: Tensor, hashes: Hashes, most: int
+def _add_rows(
+    rings: Tensor, values: Tensor, rows: Tensor | slice, gradient: Gradient, hashes: Hashes
 ) -> None:
-    """values [B, n, C], whose rows have the buckets and signs [B or 1, n]."""
+    """values [B, n, C] are those rows of the parameter, which are a range or indices [B, n]."""
+    values = values.to(rings.dtype)
+    buckets, signs = (torch.atleast_2d(each[rows]) for each in hashes[:2])
     if arithmetic.has_kernels(rings):
         torch.ops.batchrules._add_sketch(
             rings, values, buckets, signs, hashes.column_starts, hashes.column_signs
         )
         return
-    step = max(1, most // (len(rings) * values.shape[2]))
+    step = max(1, linear.tile_size(gradient) // (len(rings) * values.shape[2]))
     for some, starts, flips in zip(*(each.split(step, 1) for each in (values, buckets, signs))):
         places = (starts[:, :, None] + hashes.column_buckets) % rings.shape[1]
         signed = some * (flips[:, :, None] * hashes.column_signs)
         rings.scatter_add_(1, places.flatten(1).expand(len(rings), -1), signed.flatten(1))
 
 
-def _add_convolved(rings: Tensor, block: Outer, hashes: Hashes, most: int) -> None:
+def _add_formed(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hashes) -> None:
+    opened, height = Outer(block.first, *block.factors(rings.dtype)), linear.tile_height(gradient)
+    for first in range(block.first, block.end, height):
+        rows = slice(first, min(first + height, block.end))
+        left, right = opened.between(rows.start, rows.stop).factors(rings.dtype)
+        _add_rows(rings, arithmetic.product(left.mT, right), rows, gradient, hashes)
+
+
+def _add_convolved(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hashes) -> None:
+    torch.ops.batchrules._add_sketch_of_product(
+        rings,
+        *block.factors(rings.dtype),
+        *(each[block.first : block.end] for each in hashes[:2]),
+        hashes.column_starts,
+        hashes.column_signs,
+    )
+
+
+def _add_transformed(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hashes) -> None:
+    """The convolution as a product of spectra."""
     dim, rows = rings.shape[1], slice(block.first, block.end)
 
     def spectrum(factor: Tensor, buckets: Tensor, signs: Tensor) -> Tensor:
         sketch = factor.new_zeros(*factor.shape[:2], dim)
         return torch.fft.rfft(sketch.scatter_add_(2, buckets.expand_as(factor), factor * signs))
 
-    step = max(1, most // (4 * block.tokens * dim))
+    step = max(1, linear.tile_size(gradient) // (4 * block.tokens * dim))
     for start in range(0, len(rings), step):
         samples = slice(start, start + step)
         left, right = block.of(samples).factors(rings.dtype)

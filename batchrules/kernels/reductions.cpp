@@ -21,6 +21,22 @@ void add_sketch(const Tensor& rings, const Tensor& values, const Tensor& row_buc
                          column_signs.const_data_ptr<float>(), pointer<float>(rings)});
 }
 
+// rings [L, k], left [L or 1, T, R], right [L or 1, T, C], the rows' buckets and signs [R].
+void add_sketch_of_product(const Tensor& rings, const Tensor& left, const Tensor& right,
+                           const Tensor& row_buckets, const Tensor& row_signs,
+                           const Tensor& column_starts, const Tensor& column_signs) {
+  for (const auto& each : {rings, row_buckets, row_signs, column_starts, column_signs}) {
+    TORCH_INTERNAL_ASSERT(each.is_contiguous());
+  }
+  const Tensor a = dense(left, at::kFloat), b = dense(right, at::kFloat),
+               order = row_buckets.argsort(/*stable=*/true, /*dim=*/0);
+  simd::run(simd::SketchOfProduct{
+      rings.size(0), a.size(1), a.size(2), b.size(2), rings.size(1), lanes_of<float>(a),
+      lanes_of<float>(b), order.const_data_ptr<int64_t>(), row_buckets.const_data_ptr<int64_t>(),
+      column_starts.const_data_ptr<int64_t>(), row_signs.const_data_ptr<float>(),
+      column_signs.const_data_ptr<float>(), pointer<float>(rings)});
+}
+
 struct SortedRows {
   SortedRows(const Tensor& indices, const Tensor& rows)
       : indices(indices.contiguous()),
@@ -53,9 +69,13 @@ TORCH_LIBRARY_FRAGMENT(batchrules, library) {
       "_add_sketch(Tensor(a!) rings, Tensor values, Tensor row_buckets, Tensor row_signs, "
       "Tensor column_starts, Tensor column_signs) -> ()");
   library.def(
+      "_add_sketch_of_product(Tensor(a!) rings, Tensor left, Tensor right, Tensor row_buckets, "
+      "Tensor row_signs, Tensor column_starts, Tensor column_signs) -> ()");
+  library.def(
       "_table_products(Tensor indices_a, Tensor rows_a, Tensor indices_b, Tensor rows_b) -> "
       "Tensor");
   library.impl("_add_sketch", c10::DispatchKey::CPU, add_sketch);
+  library.impl("_add_sketch_of_product", c10::DispatchKey::CPU, add_sketch_of_product);
   library.impl("_table_products", c10::DispatchKey::CPU, table_products);
 }
 

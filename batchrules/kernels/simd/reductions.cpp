@@ -19,7 +19,60 @@ INLINE float inner_product(const float* a, const float* b, int64_t count) {
   return total<float>(sums);
 }
 
+constexpr int kTileVectors = 8;
+constexpr int64_t kTile = kTileVectors * kFloats;
+
+// line[place[i] + j] = the sum of scales[i] * pattern[j], for rising places and j < count. Each
+// tile of the line is summed in registers, so the pattern has a tile of zeros on each side.
+void convolve(const int64_t* places, const float* scales, int64_t rows, const float* pattern,
+              int64_t count, float* line, int64_t length) {
+  for (int64_t at = 0, first = 0, end = 0; at < length; at += kTile) {
+    while (first < rows && places[first] + count <= at) ++first;
+    while (end < rows && places[end] < at + kTile) ++end;
+    Floats sums[kTileVectors]{};
+    for (int64_t i = first; i < end; ++i) {
+      const float* from = pattern + (at - places[i]);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[v] += scales[i] * load(from + v * kFloats);
+    }
+    UNROLL for (int v = 0; v < kTileVectors; ++v) store(line + at + v * kFloats, sums[v]);
+  }
+}
+
+void add_around(float* ring, int64_t buckets, int64_t start, const float* line, int64_t length) {
+  for (int64_t count; length > 0; line += count, length -= count, start = 0) {
+    count = smaller(length, buckets - start);
+    for_vectors<float>(count, [&](int64_t j, auto part) INLINED {
+      store(ring + start + j, load(ring + start + j, part) + load(line + j, part), part);
+    });
+  }
+}
+
 }  // namespace
+
+template <>
+void solve(const SketchOfProduct& p) {
+  const int64_t longest = smaller(p.buckets, p.columns);
+  const Scratch<int64_t> places(p.rows);
+  for (int64_t i = 0; i < p.rows; ++i) places[i] = p.row_buckets[p.order[i]];
+  parallel_for(p.lanes, p.terms * p.rows * p.columns, [&](int64_t begin, int64_t end) {
+    const Scratch<float> scales(p.rows), padded(longest + 2 * kTile),
+        line(p.buckets + longest + kTile);
+    float* pattern = padded + kTile;
+    clear<float>(padded, kTile);
+    for (int64_t task = begin * p.terms; task < end * p.terms; ++task) {
+      const int64_t lane = task / p.terms, term = task % p.terms;
+      const float *left = p.left[lane] + term * p.rows, *right = p.right[lane] + term * p.columns;
+      for (int64_t i = 0; i < p.rows; ++i) scales[i] = left[p.order[i]] * p.row_signs[p.order[i]];
+      for (int64_t run = 0, first = 0; first < p.columns; ++run, first += p.buckets) {
+        const int64_t count = smaller(p.buckets, p.columns - first), length = p.buckets + count;
+        clear(pattern, count + kTile);
+        add_signed(pattern, right + first, p.column_signs + first, 1, count);
+        convolve(places, scales, p.rows, pattern, count, line, length);
+        add_around(p.rings + lane * p.buckets, p.buckets, p.column_starts[run], line, length);
+      }
+    }
+  });
+}
 
 template <>
 void solve(const Sketch& p) {

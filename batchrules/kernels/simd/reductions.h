@@ -16,6 +16,16 @@ struct Sketch {
   float* rings;
 };
 
+// The same for left^T right, of [lanes, terms, rows] and [lanes, terms, columns], which is not
+// formed. All lanes share the rows' hashes, and `order` sorts the rows by their buckets.
+struct SketchOfProduct {
+  int64_t lanes, terms, rows, columns, buckets;
+  Lanes<float> left, right;
+  const int64_t *order, *row_buckets, *column_starts;
+  const float *row_signs, *column_signs;
+  float* rings;
+};
+
 // Rows of `width` numbers, each with an index into one table. `order` sorts them by that index.
 struct TableRows {
   int64_t samples, each;
