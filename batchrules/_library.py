@@ -110,6 +110,17 @@ def is_on(which: Mode) -> bool:
         return before
 
 
+def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Exchanges what two Python objects stand for."""
+    try:
+        _torch.swap_contents(a, b)
+    except RuntimeError:  # One is weakly referenced.
+        if not _torch.contents_follow_header():
+            raise
+        with_gil = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object, ctypes.c_size_t)
+        with_gil(("batchrules_swap", load()))(a, b, object.__basicsize__)
+
+
 def define(schema: str, function: Callable[..., None]) -> None:
     """An operator by which the C++ code calls Python."""
     _OPERATORS.impl(_OPERATORS.define(schema), function, "CompositeExplicitAutograd")

@@ -1,5 +1,6 @@
 """PyTorch's private Python names, and all that differs between its releases."""
 
+import ctypes
 import importlib
 import operator
 import sys
@@ -127,6 +128,14 @@ VMAP_DISPATCH = (importlib.import_module("torch._functorch.vmap"), "_flat_vmap")
 swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 address_of = operator.attrgetter("_cdata")  # Of the C++ object.
 version_of = operator.attrgetter("_version")
+
+
+def contents_follow_header() -> bool:
+    """Whether a tensor's Python object starts with the pointer to the C++ one."""
+    with without_function_modes():
+        probe = torch.empty(0)
+        first = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__)
+        return bool(first.value == address_of(probe))
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import sys
 import types
 import weakref
 
@@ -42,6 +43,20 @@ def vectorised(model, loss, *batch):
 
 
 # Parameters keep their identity.
+
+
+@pytest.mark.parametrize("during", [False, True])
+def test_a_profiler_may_refer_to_the_parameters(during):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3)
+    loss = lambda model, x: model(x).square().sum()
+    gradients_of = per_sample_grad(model, loss, strict=True)
+    expected = gradients_of(x)
+    state = lambda: [(p._cdata, sys.getrefcount(p)) for p in model.parameters()]
+    before = state()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = gradients_of(x) if during else model(x).detach()
+    torch.testing.assert_close(found if during else gradients_of(x), expected)
+    assert state() == before and profile.events()
 
 
 def test_parameters_as_keys(net, x):

@@ -31,7 +31,7 @@ class Escapes:
                 for each in [x for x in gc.get_objects(generation) if issubclass(type(x), Tensor)]:
                     with _torch.without_function_modes():
                         if library.batchrules_is_survivor(life, _torch.address_of(each)):
-                            _torch.swap_contents(each, _plain(each))
+                            _library.swap_contents(each, _plain(each))
         finally:
             library.batchrules_forget_life(life)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from batchrules import _torch
+from batchrules import _library, _torch
 from batchrules._per_sample.model import Model
 
 
@@ -20,16 +20,16 @@ def swapped(model: Model, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]
     # A parameter refers to the contents of its .grad, and not to the Python object.
     grads = {p: p.grad for p in model.parameters if p.is_leaf and p.grad is not None}
     try:
-        torch.clear_autocast_cache()  # Its weak references forbid a swap.
+        torch.clear_autocast_cache()  # No cast crosses into the run, or out of it.
         for pair in zip(tensors, stand_ins):
-            _torch.swap_contents(*pair)
+            _library.swap_contents(*pair)
             done.append(pair)
         _refresh(model, grads)
         yield
     finally:
         torch.clear_autocast_cache()
         for pair in done:
-            _torch.swap_contents(*pair)
+            _library.swap_contents(*pair)
         _refresh(model, grads)
 
 
