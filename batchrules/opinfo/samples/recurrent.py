@@ -77,10 +77,10 @@ def onednn_backward(bias: bool, reverse: bool) -> Sample:
     def after_forward(op: Any, *cotangents: Tensor) -> Any:
         x, h, c, *parameters = (each.to(cotangents[0]) for each in given)
         with torch.enable_grad():  # Else there is no workspace.
-            *results, workspace = torch.mkldnn_rnn_layer(
+            *results, workspace = torch.ops.aten.mkldnn_rnn_layer(
                 x, *parameters, h, c, reverse, [], 2, HIDDEN, 1, bias, False, False, True
             )
-        options = (reverse, 2, HIDDEN, 1, bias, True, False, [], False, workspace)
+        options: Any = (reverse, 2, HIDDEN, 1, bias, True, False, [], False, workspace)
         grads = op(x, *parameters, h, c, *results, *cotangents, *options)
         return grads if bias else (*grads[:3], *grads[5:])
 
