@@ -4,8 +4,7 @@
 
 // `header` is the size of a bare Python object, after which the tensor lies. The caller holds the
 // GIL.
-extern "C" __attribute__((visibility("default"))) void batchrules_swap(PyObject* a, PyObject* b,
-                                                                       size_t header) {
+extern "C" C10_EXPORT void batchrules_swap(PyObject* a, PyObject* b, size_t header) {
   const auto inside = [&](PyObject* object) -> at::Tensor& {
     return *reinterpret_cast<at::Tensor*>(reinterpret_cast<char*>(object) + header);
   };

@@ -2,8 +2,6 @@
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/TensorWrapper.h>
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace batchrules {
 namespace {
 
@@ -23,15 +21,15 @@ template struct LifeAccess<&TensorWrapper::is_alive_>;
 }  // namespace
 
 // Of the innermost transform.
-EXPORT Life* batchrules_life() {
+extern "C" C10_EXPORT Life* batchrules_life() {
   return new Life(at::functorch::getDynamicLayerStack().back().interpreter().is_alive_ptr());
 }
 
-EXPORT void batchrules_forget_life(Life* life) { delete life; }
+extern "C" C10_EXPORT void batchrules_forget_life(Life* life) { delete life; }
 
-EXPORT int64_t batchrules_survivors(const Life* life) { return life->use_count(); }
+extern "C" C10_EXPORT int64_t batchrules_survivors(const Life* life) { return life->use_count(); }
 
-EXPORT int batchrules_is_survivor(const Life* life, const c10::TensorImpl* tensor) {
+extern "C" C10_EXPORT int batchrules_is_survivor(const Life* life, const c10::TensorImpl* tensor) {
   const auto* wrapper = dynamic_cast<const TensorWrapper*>(tensor);
   return wrapper && life_of(*wrapper) == life->lock();
 }

@@ -201,7 +201,7 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
 }  // namespace batchrules
 
 // Watches this thread, or stops if given null. Returns the earlier watch.
-extern "C" __attribute__((visibility("default"))) void* batchrules_watch(void* watch) {
+extern "C" C10_EXPORT void* batchrules_watch(void* watch) {
   using namespace batchrules;
   c10::impl::tls_set_dispatch_key_included(kWatchKey, watch != nullptr);
   return std::exchange(current_watch, static_cast<Watch*>(watch));

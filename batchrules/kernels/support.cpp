@@ -71,7 +71,7 @@ void release(void* memory) { c10::free_cpu(memory); }
 }  // namespace batchrules::simd
 
 // A line for each kind of problem: its type, a tab, and its runs.
-extern "C" __attribute__((visibility("default"))) const char* batchrules_kernel_calls() {
+extern "C" C10_EXPORT const char* batchrules_kernel_calls() {
   thread_local std::string lines;
   lines.clear();
   for (const auto& [problem, runs] : batchrules::simd::counters()) {
@@ -80,7 +80,7 @@ extern "C" __attribute__((visibility("default"))) const char* batchrules_kernel_
   return lines.c_str();
 }
 
-extern "C" __attribute__((visibility("default"))) const char* batchrules_vector_path() {
+extern "C" C10_EXPORT const char* batchrules_vector_path() {
   constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
   return kNames[static_cast<int>(batchrules::simd::path())];
 }
