@@ -142,6 +142,12 @@ def test_hessian_of_a_determinant_where_singular_values_tie(outer, inner):
         assert_close(vmap(outer(inner(torch.det)))(tied), expected)
 
 
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+def test_a_quantile_out_of_range_is_refused_under_grad(quantile):
+    with pytest.raises(RuntimeError, match=r"quantile.*range \[0, 1\]"):
+        vmap(grad(quantile))(torch.randn(2, 5), torch.tensor([0.5, -0.1]))
+
+
 def test_a_singular_matrix_keeps_its_gradient_beside_regular_ones():
     matrices = torch.diag_embed(torch.tensor([[2.0, 3.0, 0.0], [1.0, 1.0, 1.0]])).requires_grad_()
     expected = torch.diag_embed(torch.tensor([[0.0, 0.0, 6.0], [1.0, 1.0, 1.0]]))

@@ -93,7 +93,12 @@ void quantile(Call& call) {
   call.dispatch_to(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
-// In older releases it tries all the same, and asks whether its test of q is equal to true.
+// Autograd would expand the definition before a vmap level saw the call.
+void quantile_in_front(Call& call) {
+  batch_levels(call[1].toTensor()) != 0 ? quantile(call) : call.stock();
+}
+
+// In older releases the definition checks q all the same, by asking whether its test equals true.
 void answer_quantile(Call& call) { in_quantile ? call.finish({true}) : call.stock(); }
 
 // No dimensions means all of them.
@@ -116,6 +121,7 @@ RULES(rules) {
   rules.add<hash_tensor>("hash_tensor");
   rules.handle(Kind::kDecomposition, keep_all_dims, {"argmax", "argmin", "aminmax"});
   rules.handle(Kind::kDecomposition, quantile, {"quantile", "nanquantile"});
+  rules.handle(Kind::kRewrite, quantile_in_front, {"quantile", "nanquantile"});
   rules.handle(Kind::kDecomposition, answer_quantile, {"equal"});
   rules.composite({"isclose", "quantile.scalar", "nanquantile.scalar"});
 }

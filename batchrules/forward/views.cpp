@@ -50,11 +50,12 @@ Tensor copy(const Tensor& self, const Tensor& source, bool non_blocking) {
   return source.expand_as(self).to(self.options(), non_blocking, /*copy=*/true);
 }
 
-// Older releases have no rule for the view itself.
+// Older releases have no rule for the view itself, which an outer vmap would need.
 Batched reinterpret(const Batched& self, ScalarType dtype) {
   RULE_EXPECT(self.dim() > 0 || self.value.itemsize() == c10::elementSize(dtype),
               "a tensor without dimensions cannot change the size of its element");
-  return Batched::first(self.batch_first().clone(at::MemoryFormat::Contiguous).view(dtype));
+  const Tensor packed = self.batch_first().clone(at::MemoryFormat::Contiguous);
+  return Batched::first(at::view_copy(packed, dtype));
 }
 
 Tensor zero(const Tensor& self) { return at::zeros_like(self); }
