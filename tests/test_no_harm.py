@@ -71,6 +71,83 @@ def test_rms_norm_lets_a_constant_input_be_overwritten():
     assert_as_without(partial(grad(f), randn(4), randn(3, 4)))
 
 
+def test_rms_norm_lets_its_input_be_overwritten_if_only_the_weight_is_differentiated():
+    batch, weight = randn(2, 3, 4, requires_grad=True), randn(4, requires_grad=True)
+
+    def f(x):
+        x = x * 2
+        return x.add_(F.rms_norm(x, (4,), weight)).cos().sum()
+
+    assert_as_without(lambda: torch.autograd.grad(vmap(f)(batch).sum(), weight))
+
+
+def test_a_strided_cell_state_may_be_overwritten():
+    weights = list(randn(2, 16, 4))
+
+    def f(weights, x, add):
+        x = x * 2
+        state = x[None, :, 0]
+        y = torch.lstm(x, (state, state), weights, False, 1, 0.0, True, False, True)[0]
+        return add(x, y).cos().sum()
+
+    batch = randn(3, 2, 5, 4)
+    run = lambda mapper, add: mapper(lambda x: grad(f)(weights, x, add)[0])(batch)
+    assert_close(run(vmap, torch.Tensor.add_), run(loop, torch.add), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["layer norm", "group norm", "instance norm"])
+def test_derivatives_of_a_bias_gradient_do_not_go_back_through_the_input(name):
+    layer = LAYERS[name]()
+    x, seed = (randn(3, 4, 4, 4, requires_grad=True) for _ in range(2))
+    direction = randn(4, requires_grad=True)
+
+    def f(x):
+        x = x * 2
+        return layer(x.add_(F.gelu(x)))  # This gelu can no longer be differentiated.
+
+    (of_bias,) = torch.autograd.grad(vmap(f)(x), layer.bias, seed, create_graph=True)
+    wanted = (seed,) if name == "layer norm" else (seed, x)  # PyTorch's does lead back to x.
+    pushed, *_ = torch.autograd.grad(of_bias, wanted, direction, True, True, allow_unused=True)
+    of_x, found = torch.autograd.grad(pushed.sum(), (x, direction), materialize_grads=True)
+    assert not of_x.any()
+    assert_close(found, torch.full((4,), seed.numel() / 4))
+
+
+def test_an_inner_vmap_of_one_sample_adds_to_a_tensor_that_it_does_not_batch():
+    f = lambda x, y: x.clone().add_(y)
+    x, y = randn(3, 4), randn(3, 2, 4)
+    assert_close(vmap(vmap(f, (None, 0)))(x, y[:, :1]), x[:, None] + y[:, :1])
+    for size in (0, 2):
+        with pytest.raises(RuntimeError, match="all samples share"):
+            vmap(vmap(f, (None, 0)))(x, y[:, :size])
+    with pytest.raises(RuntimeError, match="all samples share"):
+        vmap(f, (None, 0))(x[0], y[0, :1])
+
+
+def test_third_derivatives_in_forward_mode_with_the_batch_last():
+    x, u, v, w = (randn(3, 3, 3) for _ in range(4))
+    twice = lambda x, u, v: jvp(lambda x: jvp(lambda x: (x * 2).sin(), (x,), (u,))[1], (x,), (v,))
+    assert_as_without(lambda: jvp(lambda x: vmap(twice, (2, 0, 0))(x, u, v)[1], (x,), (w,)))
+
+
+def test_the_distances_of_one_point_in_bfloat16():
+    assert_as_without(lambda: vmap(torch.pdist)(randn(3, 1, 4).bfloat16()))
+
+
+def test_a_third_derivative_of_an_image_loss_by_a_strided_seed():
+    x, scale = randn(2, 1, 3, 4, 5), randn(2, requires_grad=True)
+    labels, seed = torch.randint(3, (1, 4, 5)), randn(2, 1, 5, 4, 3, requires_grad=True)
+    f = lambda x, scale: F.nll_loss(x, labels) * scale
+
+    def run(mapper, strided):
+        pulled = mapper(grad(f))(x, scale)
+        (twice,) = torch.autograd.grad(pulled, scale, strided, create_graph=True)
+        return torch.autograd.grad(twice.square().sum(), seed)
+
+    strided = seed.transpose(2, 4)
+    assert_close(run(vmap, strided), run(loop, strided.contiguous()))
+
+
 @pytest.mark.parametrize("name", ["layer norm", "instance norm", "prelu"])
 def test_an_input_may_be_overwritten_before_its_tangent_is_differentiated(name):
     layer = LAYERS[name]()

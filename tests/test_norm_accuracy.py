@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.func import vjp, vmap
+from torch.func import grad, jvp, vjp, vmap
 
 import batchrules
 
@@ -63,6 +63,26 @@ def test_group_norm_on_a_million_elements_a_group(path, layout):
 def test_large_mean(norm, mean, path, layout):
     """Rounding the mean costs mean * 2**-24. A variance from raw squares costs far more."""
     assert_accurate(norm, path, layout, 40, 50, mean, bound=8 * mean * 2**-24)
+
+
+@paths
+@layouts
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_tangent_with_a_large_mean(norm, path, layout):
+    """The errors of the two means add up, and do not multiply."""
+    torch.manual_seed(0)
+    mean, (w, b) = 1e3, torch.randn(2, CHANNELS)
+    x, dx = (torch.randn(2, 3, 1, 6, 7, CHANNELS) + mean).movedim(-1, 3)
+    if layout == "contiguous":
+        x, dx = x.contiguous(), dx.contiguous()
+
+    def one(x, dx):
+        f = lambda x: NORMS[norm](x, w.to(x.dtype), b.to(x.dtype))
+        return jvp(lambda x: (f(x), grad(lambda x: f(x).sin().sum())(x)), (x,), (dx,))[1]
+
+    with path():
+        for found, exact in zip(vmap(one)(x, dx), vmap(one)(x.double(), dx.double())):
+            assert (found - exact).abs().max() < 8 * mean * 2**-24 * exact.abs().max()
 
 
 def test_a_row_of_one_element_gets_no_gradient():

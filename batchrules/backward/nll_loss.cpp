@@ -44,7 +44,10 @@ Batched nll_loss_backward(const Batched& grad, const Batched& self, const Batche
   const Tensor result =
       kernel(shares.expand_symint(sizes).flatten(0, 1), scores, loss.targets.flatten(0, 1),
              loss.shared_weight(), at::Reduction::None, ignore_index, unused);
-  return Batched::first(result.view_symint(concat({sizes[0]}, self.sizes())));
+  // The derivatives of the kernel for images take contiguous gradients only, which flatten gives.
+  const Shape all = concat({sizes[0]}, self.sizes());
+  return Batched::first(
+      (image && result.requires_grad() ? result.flatten() : result).view_symint(all));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <ATen/native/TypeProperties.h>
 
+#include "batchrules/core/empty_batch.h"
 #include "batchrules/core/overlap.h"
 
 namespace batchrules {
@@ -107,7 +108,11 @@ int64_t line_up(Operands& operands, int64_t rank) {
     if (!place) place = operand.batch_dim;
     agree &= operand.batched() && operand.batch_dim == place && operand.dim() == rank;
   }
-  if (agree) return *place;
+  // Forward mode cannot bring a tangent that is known to be zero into another layout.
+  const auto is_zero = [](const auto& each) {
+    return innermost_value(each.value)._is_zerotensor();
+  };
+  if (agree && (place == 0 || std::ranges::none_of(operands, is_zero))) return *place;
   for (auto& operand : operands) operand.value = operand.aligned(rank);
   return 0;
 }
@@ -123,6 +128,12 @@ void expand_all(Call& call, Operands& operands) {
   }
 }
 
+// PyTorch lets an inner vmap of one sample add to a tensor that it does not batch, as a loop does.
+bool writes_sole_sample(Call& call, const Operands& operands) {
+  return call.writes(0) && !operands[0].batched() && !on_stand_in() && batch_size() == 1 &&
+         count_transforms(Transform::kVmap) > 1;
+}
+
 }  // namespace
 
 void check_writable(const Batched& self) {
@@ -133,6 +144,12 @@ void check_writable(const Batched& self) {
 
 void Pointwise::operator()(Call& call) const {
   Operands operands = find_operands(call);
+  if (writes_sole_sample(call, operands)) {
+    for (const auto& operand : operands) {
+      if (operand.batched()) call[operand.index] = operand.value.select(*operand.batch_dim, 0);
+    }
+    return call.dispatch();
+  }
   int64_t rank = 0;
   bool lifts_scalar = false;
   for (const auto& operand : operands) {

@@ -224,7 +224,9 @@ const Fused backward(
 bool is_frozen(const Context& saved) { return members<ChannelNorm>(saved.given).known_mean; }
 
 Tensors derivative(const Saved<ChannelNorm, Normalised>& saved) {
-  const NormPullback<> at{saved.grads.y, saved.inputs.x, saved.outputs.mean, saved.outputs.rstd,
+  // As in PyTorch's group norm, the graph of the bias's gradient does not lead back to x.
+  const Tensor x = saved.needs.x || saved.needs.weight ? saved.inputs.x : saved.inputs.x.detach();
+  const NormPullback<> at{saved.grads.y, x, saved.outputs.mean, saved.outputs.rstd,
                           saved.inputs.weight};
   return saved.call(backward, at, saved.option<int64_t>("groups"), is_frozen(saved), saved.needs);
 }

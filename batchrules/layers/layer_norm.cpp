@@ -213,7 +213,9 @@ std::optional<Tensor> rms_norm(const Tensor& x, const Shape& row, const Tensor& 
   if (x.is_complex() || (weight.defined() && weight.is_complex())) return std::nullopt;
   const double least = x.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
   // PyTorch's formula keeps x itself only for x's own gradient, and not if it has to widen it.
-  const uint64_t kept = x.itemsize() < 4 ? 0 : recording_levels(x);
+  // Plain autograd, which is bit 0, may ask for the weight's gradient alone.
+  const uint64_t kept =
+      x.itemsize() < 4 ? 0 : recording_levels(x) & ~(recording_levels(weight) & 1);
   const bool copied = (recording_levels({x, weight}) & ~kept) != 0 && x.is_cpu();
   return row_norm(copied ? x.clone() : x, row, weight, {}, false, eps.value_or(least)).y;
 }

@@ -15,8 +15,13 @@ NormChanges<> changes_along(const Saved<NormPullback, Affine>& saved, const Fuse
                             const Affine<>& change, NormChanges<bool> wanted) {
   wanted.x &= change.x.defined() || change.weight.defined();
   wanted.weight &= change.x.defined();
+  // A change of the bias depends on none of these, so no later derivative may go back through them.
+  NormPullback<> at = saved.inputs;
+  for (Tensor* each : {&at.grad, &at.x, &at.weight}) {
+    if (each->defined() && !change.x.defined() && !change.weight.defined()) *each = each->detach();
+  }
   return named<NormChanges>(
-      call_alike(saved, changes, adapter::to_stack(saved.inputs, change), mask_of(wanted)));
+      call_alike(saved, changes, adapter::to_stack(at, change), mask_of(wanted)));
 }
 
 }  // namespace
@@ -49,8 +54,9 @@ NormChanges<> changes_by_formula(const Tensor& grad, const Tensor& x, const Stat
     const auto factor = [&](const Tensor& a, const Tensor& b) {
       return (a * b).mean(dims, true) * -statistics.rstd;
     };
-    const Tensor two = at::addcmul(normal * factor(dx, pulled), moved, factor(scaled, normal));
-    sum = sum_of(sum, at::addcmul(two, pulled, factor(dx, normal)));
+    const Tensor offset = centred_like(dx, statistics, dims);
+    const Tensor two = at::addcmul(normal * factor(offset, pulled), moved, factor(scaled, normal));
+    sum = sum_of(sum, at::addcmul(two, pulled, factor(offset, normal)));
   }
   results.x = cast(sum.defined() ? sum : at::zeros_like(normal), x.scalar_type());
   return results;

@@ -30,10 +30,14 @@ Statistics tied_to(const Tensor& x, const Statistics& saved, const Dims& dims) {
           {}};
 }
 
+Tensor centred_like(const Tensor& change, const Statistics& statistics, const Dims& dims) {
+  return statistics.mean.defined() ? change - change.mean(dims, true) : change;
+}
+
 Tensor pull_back_standardise(const Tensor& grad, const Tensor& normal, const Statistics& statistics,
                              const Dims& dims) {
-  const Tensor along = at::addcmul(grad, normal, (grad * normal).mean(dims, true), -1);
-  return (statistics.mean.defined() ? along - grad.mean(dims, true) : along) * statistics.rstd;
+  const Tensor offset = centred_like(grad, statistics, dims);
+  return at::addcmul(offset, normal, (offset * normal).mean(dims, true), -1) * statistics.rstd;
 }
 
 ScalarType statistics_dtype(const Tensor& x) { return at::toOpMathType(x.scalar_type()); }

@@ -26,6 +26,10 @@ Tensor scale_and_shift(const Tensor& x, const Tensor& weight, const Tensor& bias
 // of x. PyTorch's own double backward reads saved statistics in this way.
 Statistics tied_to(const Tensor& x, const Statistics& saved, const Dims& dims);
 
+// Without its mean, if x is. Rounding leaves standardise(x) a small mean, which a product with a
+// large one would magnify.
+Tensor centred_like(const Tensor& change, const Statistics& statistics, const Dims& dims);
+
 // The gradient of x, given that of standardise(x), which is `normal`.
 Tensor pull_back_standardise(const Tensor& grad, const Tensor& normal, const Statistics& statistics,
                              const Dims& dims);

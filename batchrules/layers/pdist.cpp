@@ -14,6 +14,8 @@ Tensors pairs_of(const Tensor& x) {
 
 // [L, N, D] -> [L, N (N - 1) / 2]: the upper triangle of all distances, row by row.
 Tensors portable(const Tensor& x, double p) {
+  // With no pair, PyTorch takes dtypes that cdist refuses.
+  if (x.size(1) < 2) return {x.flatten(1).slice(1, 0, 0).clone()};
   const int64_t without_matmul = 2;
   const Tensors pairs = pairs_of(x);
   return {at::_cdist_forward(x, x, p, without_matmul)
@@ -26,6 +28,7 @@ Tensors portable(const Tensor& x, double p) {
 Tensors portable_backward(const Tensor& grad, const Tensor& x, const Tensor& distances, double p) {
   const SymInt lanes = count_lanes({grad, x, distances});
   const int64_t count = x.size(1);
+  if (count < 2) return {at::zeros_like(x)};
   const Tensors pairs = pairs_of(x);
   const auto symmetric = [&](const Tensor& values) {
     const Tensor upper =

@@ -159,12 +159,14 @@ const Fused forward({.name = "recurrence",
 }  // namespace
 
 Trace<> Recurrence::run() const {
-  // The node keeps all its inputs. PyTorch's steps keep x or h only for its weight's gradient, and
-  // may keep a contiguous copy. The others may be overwritten.
+  // The node keeps all its inputs. PyTorch's steps keep x or a state only for its weight's
+  // gradient, and may keep a contiguous copy. The others may be overwritten.
   RecurrenceInputs<> inputs = *this;
   const uint64_t levels = recording_levels(listed(inputs));
-  for (auto [input, weight] : {std::pair(&inputs.x, w_ih), std::pair(&inputs.h, w_hh)}) {
-    if (levels != 0 && (levels != recording_levels(weight) || !input->is_contiguous())) {
+  for (auto [input, weight] :
+       {std::pair(&inputs.x, w_ih), std::pair(&inputs.h, w_hh), std::pair(&inputs.c, w_hh)}) {
+    if (levels != 0 && input->defined() &&
+        (levels != recording_levels(weight) || !input->is_contiguous())) {
       *input = input->clone(at::MemoryFormat::Contiguous);
     }
   }

@@ -5,6 +5,8 @@ namespace batchrules::simd::BATCHRULES_ISA {
 namespace {
 
 // Means over the elements that share statistics. Each Sums has those of a value, and of it times n.
+// The mean of dx changes no result of a centred norm, so it is taken out first: rounding leaves n a
+// small mean, which it would magnify.
 struct Means {
   Sums dx, s, turned;  // `turned` is grad * dweight.
   double s_dx = 0;
@@ -46,14 +48,18 @@ void change_row(const RowNormChanges<S>& p, int64_t lane, int64_t row, T* of_wei
     return Sums{p.mean.data ? sums.first / width : 0, sums.second / width};
   };
 
+  const auto of_dx = [&](int64_t i, auto part) INLINED { return Terms<T>{load(dx + i, part)}; };
+  const T drift = dx && p.mean.data ? sum_vectors<T>(width, of_dx).first / width : 0;
+  const auto change = [&](int64_t i, auto part)
+                          INLINED { return load_or<T>(dx, i, part, 0) - drift; };
+
   Means m;
-  if (dx) m.dx = means_of([&](int64_t i, auto part) INLINED { return load(dx + i, part); });
+  if (dx) m.dx = means_of(change);
   if (p.changes.y || of_weight) {
     S* y = p.changes.y ? p.changes.y + lane * p.rows * width + start : nullptr;
     const T shift = m.dx.first, slope = m.dx.second;
     for_vectors<T>(width, [&](int64_t i, auto part) INLINED {
-      const Vec<T> n = normal(i, part),
-                   moved = (load_or<T>(dx, i, part, 0) - shift - n * slope) * rstd;
+      const Vec<T> n = normal(i, part), moved = (change(i, part) - shift - n * slope) * rstd;
       if (of_weight)
         store(of_weight + turn + i, load(of_weight + turn + i, part) + load(grad + i, part) * moved,
               part);
@@ -68,11 +74,11 @@ void change_row(const RowNormChanges<S>& p, int64_t lane, int64_t row, T* of_wei
 
   if (dx) {
     m.s = means_of(scaled);
-    m.s_dx = sum_vectors<T>(width,
-                            [&](int64_t i, auto part)
-                                INLINED { return Terms<T>{scaled(i, part) * load(dx + i, part)}; })
-                 .first /
-             width;
+    m.s_dx =
+        sum_vectors<T>(width, [&](int64_t i, auto part)
+                                  INLINED { return Terms<T>{scaled(i, part) * change(i, part)}; })
+            .first /
+        width;
   }
   if (dweight)
     m.turned = means_of([&](int64_t i, auto part)
@@ -83,8 +89,8 @@ void change_row(const RowNormChanges<S>& p, int64_t lane, int64_t row, T* of_wei
   for_vectors<T>(width, [&](int64_t i, auto part) INLINED {
     const Vec<T> by_grad = load_or<T>(dweight, i, part, 0) + load_or<T>(weight, i, part, 1) * by_s;
     store(of_x + i,
-          (load(grad + i, part) * by_grad + load_or<T>(dx, i, part, 0) * by_dx +
-           normal(i, part) * by_n + constant) *
+          (load(grad + i, part) * by_grad + change(i, part) * by_dx + normal(i, part) * by_n +
+           constant) *
               rstd,
           part);
   });
@@ -117,23 +123,34 @@ void change_slab(const ChannelNormChanges<S>& p, const Slab<T>& slab) {
   };
   T* centre = slab.coefficients(0);
   for (int64_t c = 0; c < channels; ++c) centre[c] = mean[c / group];
+  T* drift = slab.coefficients(8);
+  clear(drift, channels);
+  if (dx && !p.frozen) {
+    slab.sum([&](auto at) INLINED { return Terms<T>{at.get(dx)}; });
+    for (int64_t start = 0; start < channels; start += group) {
+      double sum = 0;
+      for (int64_t c = start; c < start + group; ++c) sum += slab.sums[c].first;
+      for (int64_t c = start; c < start + group; ++c) drift[c] = sum / slab.group_size();
+    }
+  }
+  const auto change = [&](auto at) INLINED { return at.get(dx) - at.of(drift); };
 
   // Of each channel: the sums of dx and of grad, each also times x - centre, and of grad * dx.
   Sums *of_dx = slab.sums + channels, *of_grad = of_dx + channels, *of_both = slab.sums;
-  const auto sum_to = [&](Sums* sums, const S* values) INLINED {
-    if (values) {
+  const auto sum_to = [&](Sums* sums, bool present, const auto& values) INLINED {
+    if (present) {
       slab.sum([&](auto at) INLINED {
-        return Terms<T>{at.get(values), at.get(values) * (at.get(x) - at.of(centre))};
+        return Terms<T>{values(at), values(at) * (at.get(x) - at.of(centre))};
       });
     }
-    for (int64_t c = 0; c < channels; ++c) sums[c] = values ? slab.sums[c] : Sums{};
+    for (int64_t c = 0; c < channels; ++c) sums[c] = present ? slab.sums[c] : Sums{};
   };
-  sum_to(of_dx, p.frozen ? nullptr : dx);
-  sum_to(of_grad, p.frozen ? nullptr : grad);
+  sum_to(of_dx, dx && !p.frozen, change);
+  sum_to(of_grad, grad && !p.frozen, [&](auto at) INLINED { return at.get(grad); });
   if (grad && dx) {
-    slab.sum([&](auto at) INLINED { return Terms<T>{at.get(grad) * at.get(dx)}; });
+    slab.sum([&](auto at) INLINED { return Terms<T>{at.get(grad) * change(at)}; });
   } else {
-    sum_to(of_both, nullptr);
+    sum_to(of_both, false, change);
   }
 
   T *y_by_dx = slab.coefficients(1), *y_by_x = slab.coefficients(2),
@@ -175,7 +192,7 @@ void change_slab(const ChannelNormChanges<S>& p, const Slab<T>& slab) {
   // With known statistics, x and dx take no part in some terms, even if they are not finite.
   const bool y_has_x = !p.frozen || p.changes.of_weight.data, frozen = p.frozen;
   slab.each([&](auto at) INLINED {
-    const Vec<T> zero{}, offset = at.get(x) - at.of(centre), moved = dx ? at.get(dx) : zero;
+    const Vec<T> zero{}, offset = at.get(x) - at.of(centre), moved = dx ? change(at) : zero;
     if (y)
       at.put(y,
              moved * at.of(y_by_dx) + (y_has_x ? offset : zero) * at.of(y_by_x) + at.of(y_shift));

@@ -26,7 +26,7 @@ template <class T>
 struct Slab {
   const Images& images;
   int64_t lane, set, start, channels;  // The channels are start, ..., start + channels - 1.
-  T* work;     // Room for 8 arrays of coefficients. sum() overwrites the last four.
+  T* work;     // Room for 9 arrays of coefficients. sum() overwrites numbers 4 and 5.
   Sums* sums;  // Room for 3 a channel. sum() fills the first array.
 
   T* coefficients(int index) const { return work + index * channels; }
@@ -129,7 +129,7 @@ void for_slabs(const Images& images, const Body& body) {
   const int64_t width = smaller(round_up(wish, images.group), images.channels);
   const int64_t slabs = ceil_div(images.channels, width);
   parallel_for(sets * slabs, width * per_channel, [&](int64_t begin, int64_t end) {
-    const Scratch<T> work(8 * width);
+    const Scratch<T> work(9 * width);
     const Scratch<Sums> sums(3 * width);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t set = task / slabs, start = task % slabs * width;
