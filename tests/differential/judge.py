@@ -78,9 +78,11 @@ class Trial:
         references = [expected]
         for dtype in (self.dtype, torch.float64):
             widened = lambda all: [x.to(dtype) if x.is_floating_point() else x for x in all]  # noqa: B023
-            names = {"F": textbook.FUNCTIONAL, "c": widened(self.program.constants)}
-            with suppress(Exception):
-                references.append(self.in_loop(widened(self.job.arguments), **names))
+            for functional in (textbook.FUNCTIONAL, textbook.WITHOUT_FLASH):
+                names = {"F": functional, "c": widened(self.program.constants)}
+                with suppress(Exception):
+                    references.append(self.in_loop(widened(self.job.arguments), **names))
+                    break
         return any(distance(found, reference) <= allowed for reference in references)
 
 

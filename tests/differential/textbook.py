@@ -4,6 +4,7 @@ and third derivatives are wrong, and docs/limits.md lists them."""
 from types import SimpleNamespace
 
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def standardised(x, dims, eps):
@@ -39,5 +40,12 @@ def instance_norm(x, mean, variance, weight, bias, eps):
     return affine(standardised(x, [2], eps), weight, bias, BY_CHANNEL)
 
 
+def by_formula(*args, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*args, **options)
+
+
 WRITTEN_OUT = (layer_norm, group_norm, batch_norm, instance_norm)
 FUNCTIONAL = SimpleNamespace(**vars(F) | {each.__name__: each for each in WRITTEN_OUT})
+# These norms' layouts can send attention to the flash kernel, which has a first derivative only.
+WITHOUT_FLASH = SimpleNamespace(**vars(FUNCTIONAL) | {"scaled_dot_product_attention": by_formula})
