@@ -50,7 +50,7 @@ asan: export ASAN_OPTIONS = detect_leaks=0
 asan: $(call needs,test)
 	$(PY) -c 'import os; os.environ["BATCHRULES_DISABLE"] = "1"; import batchrules._cache as c; c.binary()'
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  $(PY) -m pytest --capture=sys tests/test_kernels.py $(ARGS)
+	  $(PY) -m pytest --capture=sys tests/test_kernels.py tests/test_products.py $(ARGS)
 
 operators: $(call needs,demo)
 	$(PY) scripts/operator_table.py

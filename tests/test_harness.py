@@ -189,8 +189,9 @@ def test_kernel_that_does_not_run_is_caught():
 def test_every_kernel_has_a_sample():
     samples = (entry for entries in _catalog._table().values() for entry in entries)
     named = {name for sample in samples for name in getattr(sample, "kernels", ())}
-    # No rule calls these: see test_reductions.py.
+    # No rule calls these: see test_reductions.py and test_products.py.
     of_reductions = {"Sketch", "SketchOfProduct", "TableProducts"}
+    of_reductions |= {"Coalesce", "OuterSquares", "Patches", "RowSquares"}
     assert named == set(_library.kernel_calls()) - of_reductions
 
 

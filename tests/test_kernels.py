@@ -256,5 +256,6 @@ def test_narrower_vectors(capability):
         "BATCHRULES_TEST_EXAMPLES": str(max(1, EXAMPLES // 4)),
     }
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_agrees_with_the_loop"]
+    command.append(os.path.join(os.path.dirname(__file__), "test_products.py"))
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stdout + child.stderr

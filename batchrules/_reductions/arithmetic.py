@@ -52,8 +52,31 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     total.add_(matrix_product(a, b)) if _is_rounded(a) else total.addmm_(a, b)
 
 
+def weighted_product(
+    left: Tensor, right: Tensor, weights: Tensor, total: Tensor | None = None
+) -> Tensor:
+    """The sum of weights[b] left[b]^T right[b]. It is added to `total`, in place, if there is one."""
+    if has_kernels(left) and not _is_rounded(left):
+        result = left.new_empty(left.shape[2], right.shape[2]) if total is None else total
+        torch.ops.batchrules._weighted_product.default(
+            result, left, right, weights, total is not None
+        )
+        return result
+    if left.shape[2] < right.shape[2]:
+        left = left * weights[:, None, None]
+    else:
+        right = right * weights[:, None, None]
+    left, right = left.flatten(0, 1).T, right.flatten(0, 1)
+    if total is None:
+        return matrix_product(left, right)
+    add_product(total, left, right)
+    return total
+
+
 def squared_norms(rows: Tensor) -> Tensor:
     """[B, N] -> [B] in float64. A square beyond the range of the rows' dtype is infinite."""
+    if has_kernels(rows):
+        return torch.ops.batchrules._row_squares.default(rows)
     size, length = rows.shape
     if length <= 8 * _RUN or not rows.is_cpu:
         return torch.linalg.vector_norm(rows, dim=1).double().square_()

@@ -26,17 +26,12 @@ def weighted_sum(gradient: Gradient, weights: Tensor, total: Tensor | None = Non
     layout = gradient.layout
     weights = weights.to(layout.device, layout.wide)
     for block in gradient.blocks:
-        left, right = block.factors(layout.wide)
-        if left.shape[2] < right.shape[2]:
-            left = left * weights[:, None, None]
-        else:
-            right = right * weights[:, None, None]
-        left, right = left.flatten(0, 1).T, right.flatten(0, 1)
-        if total is None and len(left) == layout.rows:
-            total = arithmetic.matrix_product(left, right)
+        if total is None and block.end - block.first == layout.rows:
+            total = arithmetic.weighted_product(*block.factors(layout.wide), weights)
         else:
             total = layout.zeros(layout.rows, layout.columns) if total is None else total
-            arithmetic.add_product(total[block.first : block.end], left, right)
+            rows = total[block.first : block.end]
+            arithmetic.weighted_product(*block.factors(layout.wide), weights, rows)
     if lookup := gradient.lookup:
         indices, rows = lookup.indices.flatten(), lookup.rows.flatten(0, 1)
         scales = weights[:, None].expand_as(lookup.indices).flatten()

@@ -82,6 +82,8 @@ def _of_outer(left: Tensor, right: Tensor) -> _Square:
     if tokens == 1:
         lefts, rights = arithmetic.squared_norms(left[:, 0]), arithmetic.squared_norms(right[:, 0])
         return _Square(lefts * rights, None, lefts.mul_(columns).add_(rights, alpha=rows))
+    if arithmetic.has_kernels(left):
+        return _Square(*torch.ops.batchrules._outer_squares.default(left, right))
     lefts, rights = arithmetic.product(left, left.mT), arithmetic.product(right, right.mT)
     hidden = torch.add(lefts.diagonal(0, 1, 2), rights.diagonal(0, 1, 2), alpha=rows / columns)
     terms = lefts.mul_(rights)

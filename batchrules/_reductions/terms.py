@@ -1,11 +1,14 @@
 """The factored forms of a contribution to B gradients of one parameter."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from batchrules._reductions import arithmetic
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,18 @@ class Patches:
 
     def to(self, dtype: torch.dtype) -> Tensor:
         """[B, N * places, C * filter]"""
+        images = self.images.to(dtype)
+        # PyTorch copies slowly where lines are short.
+        short = max(self.places[-1], self.filter[-1]) < 16 and math.prod(self.filter) > 1
+        if short and arithmetic.has_kernels(images):
+            window = self.places, self.filter, self.stride, self.padding, self.dilation
+            sources, planes = _sources(images.shape[3:], *window), images.flatten(3).flatten(0, 1)
+            return torch.ops.batchrules._cut_patches.default(planes, sources).view(self.shape)
+        return self._copied(images)
+
+    def _copied(self, images: Tensor) -> Tensor:
         pads = [side for each in reversed(self.padding) for side in (each, each)]
-        images = F.pad(self.images.to(dtype), pads) if any(pads) else self.images.to(dtype)
+        images = F.pad(images, pads) if any(pads) else images
         steps = images.stride()[3:]
         windows = images.as_strided(
             (*images.shape[:2], *self.places, images.shape[2], *self.filter),
@@ -47,6 +60,13 @@ class Patches:
             return windows.reshape(self.shape)
         turned = windows.movedim(tuple(range(1, dims + 2)), tuple(range(-dims - 1, 0)))
         return turned.reshape(len(images), self.shape[2], self.shape[1]).mT
+
+
+@functools.lru_cache(maxsize=256)
+def _sources(plane: torch.Size, *window: tuple[int, ...]) -> Tensor:
+    """[places, filter]: where each tap reads in a plane, or -1 in the padding."""
+    numbers = torch.arange(1, plane.numel() + 1, device="cpu").view(1, 1, 1, *plane)
+    return Patches(numbers, *window).to(torch.int64)[0].contiguous() - 1
 
 
 @dataclass(frozen=True)
@@ -91,10 +111,13 @@ class Lookup:
 
         Rows that cancel do so here, once, so that the norm and the sum see the same numbers.
         """
+        rows = self.rows.to(dtype)
+        if arithmetic.has_kernels(rows):
+            return Lookup(*torch.ops.batchrules._coalesce.default(self.indices, rows))
         indices, order = self.indices.sort(1)
         slots = (indices != indices.roll(1, 1)).cumsum(1).clamp_(min=1).sub_(1)
         places = torch.empty_like(slots).scatter_(1, order, slots.where(indices >= 0, -1))
-        rows = table_sums(self.rows.to(dtype), places, None, slots.shape[1])
+        rows = table_sums(rows, places, None, slots.shape[1])
         return Lookup(torch.full_like(slots, -1).scatter_(1, slots, indices), rows)
 
 

@@ -3,13 +3,6 @@
 #include "batchrules/kernels/simd/product.h"
 
 namespace batchrules::kernels {
-namespace {
-
-simd::Matrices matrices_of(const Tensor& tensor) {
-  return {lanes_of<float>(tensor), tensor.stride(1), tensor.stride(2)};
-}
-
-}  // namespace
 
 Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias) {
   const int64_t lanes = count_lanes({a, b, bias});

@@ -3,7 +3,9 @@
 
 #include <torch/library.h>
 
-#include "batchrules/kernels/tensors.h"
+#include "batchrules/kernels/product.h"
+#include "batchrules/kernels/simd/product.h"
+#include "batchrules/kernels/simd/squares.h"
 
 namespace batchrules::kernels {
 namespace {
@@ -35,6 +37,71 @@ void add_sketch_of_product(const Tensor& rings, const Tensor& left, const Tensor
       lanes_of<float>(b), order.const_data_ptr<int64_t>(), row_buckets.const_data_ptr<int64_t>(),
       column_starts.const_data_ptr<int64_t>(), row_signs.const_data_ptr<float>(),
       column_signs.const_data_ptr<float>(), pointer<float>(rings)});
+}
+
+// [B, N] -> [B] in float64.
+Tensor row_squares(const Tensor& rows) {
+  const Tensor values = dense(rows, at::kFloat), squares = at::empty({rows.size(0)}, at::kDouble);
+  simd::run(simd::RowSquares{rows.size(0), rows.size(1), lanes_of<float>(values),
+                             pointer<double>(squares)});
+  return squares;
+}
+
+// [B, T, R] and [B, T, C] -> three of [B] in float64.
+Tensors outer_squares(const Tensor& left, const Tensor& right) {
+  const Tensor results = at::empty({3, left.size(0)}, at::kDouble);
+  simd::run(simd::OuterSquares{left.size(0), left.size(1), left.size(2), right.size(2),
+                               matrices_of(left), matrices_of(right), pointer<double>(results)});
+  return results.unbind();
+}
+
+// total [R, C] (+)= the sum over b of weights[b] * left[b]^T right[b], for [B, T, R] and [B, T, C].
+void weighted_product(const Tensor& total, const Tensor& left, const Tensor& right,
+                      const Tensor& weights, bool accumulate) {
+  TORCH_INTERNAL_ASSERT(total.is_contiguous());
+  const int64_t depth = left.size(0) * left.size(1);
+  const Tensor a = left.reshape({1, depth, left.size(2)}).transpose(1, 2),
+               b = right.reshape({1, depth, right.size(2)}),
+               scales = weights.unsqueeze(1).expand({-1, left.size(1)}).contiguous();
+  if (depth && has_fast_product(a) && product_pays(a, b)) {
+    return simd::run(simd::Product{1,
+                                   a.size(1),
+                                   depth,
+                                   b.size(2),
+                                   matrices_of(a),
+                                   matrices_of(b),
+                                   {},
+                                   pointer<float>(total),
+                                   scales.const_data_ptr<float>(),
+                                   accumulate});
+  }
+  const bool narrow = a.size(1) < b.size(2);
+  total.addmm_(narrow ? a[0] * scales.view(-1) : a[0], narrow ? b[0] : b[0] * scales.view({-1, 1}),
+               accumulate);
+}
+
+// Images [N, C, S] and places in their planes [P, F] -> [N, P, C, F].
+Tensor patches(const Tensor& given, const Tensor& sources) {
+  TORCH_INTERNAL_ASSERT(sources.is_contiguous());
+  const Tensor images = given.contiguous(),
+               result = at::empty({given.size(0), sources.size(0), given.size(1), sources.size(1)},
+                                  at::kFloat);
+  simd::run(simd::Patches{images.size(0), images.size(1), images.size(2), sources.size(0),
+                          sources.size(1), images.const_data_ptr<float>(),
+                          sources.const_data_ptr<int64_t>(), pointer<float>(result)});
+  return result;
+}
+
+// Indices [B, T] and rows [B, T, C] -> the same, with no index twice in a sample.
+Tensors coalesce(const Tensor& given_indices, const Tensor& given_rows) {
+  const Tensor indices = dense(given_indices, at::kLong), rows = dense(given_rows, at::kFloat),
+               order = dense(indices.argsort(/*stable=*/true, /*dim=*/1), at::kLong),
+               distinct = at::empty(indices.sizes(), at::kLong),
+               sums = at::empty(rows.sizes(), at::kFloat);
+  simd::run(simd::Coalesce{rows.size(0), rows.size(1), rows.size(2), lanes_of<int64_t>(indices),
+                           lanes_of<int64_t>(order), lanes_of<float>(rows),
+                           pointer<int64_t>(distinct), pointer<float>(sums)});
+  return {distinct, sums};
 }
 
 struct SortedRows {
@@ -74,6 +141,18 @@ TORCH_LIBRARY_FRAGMENT(batchrules, library) {
   library.def(
       "_table_products(Tensor indices_a, Tensor rows_a, Tensor indices_b, Tensor rows_b) -> "
       "Tensor");
+  library.def("_row_squares(Tensor rows) -> Tensor");
+  library.def("_outer_squares(Tensor left, Tensor right) -> Tensor[]");
+  library.def(
+      "_weighted_product(Tensor(a!) total, Tensor left, Tensor right, Tensor weights, "
+      "bool accumulate) -> ()");
+  library.def("_cut_patches(Tensor images, Tensor sources) -> Tensor");
+  library.def("_coalesce(Tensor indices, Tensor rows) -> Tensor[]");
+  library.impl("_row_squares", c10::DispatchKey::CPU, row_squares);
+  library.impl("_outer_squares", c10::DispatchKey::CPU, outer_squares);
+  library.impl("_weighted_product", c10::DispatchKey::CPU, weighted_product);
+  library.impl("_cut_patches", c10::DispatchKey::CPU, patches);
+  library.impl("_coalesce", c10::DispatchKey::CPU, coalesce);
   library.impl("_add_sketch", c10::DispatchKey::CPU, add_sketch);
   library.impl("_add_sketch_of_product", c10::DispatchKey::CPU, add_sketch_of_product);
   library.impl("_table_products", c10::DispatchKey::CPU, table_products);

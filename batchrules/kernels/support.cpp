@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/cpu/Utils.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/Half.h>
 #include <c10/util/Type.h>
@@ -40,6 +41,11 @@ Path path() {
     return capability == "AVX2" ? Path::kAvx2 : Path::kBaseline;
   }();
   return chosen;
+}
+
+bool has_matrix_unit() {
+  static const bool granted = at::cpu::init_amx();
+  return granted;
 }
 
 bool outgrows_cache(int64_t floats) {

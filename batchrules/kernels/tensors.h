@@ -37,6 +37,10 @@ simd::Lanes<T> lanes_of(const Tensor& tensor) {
   return {tensor.const_data_ptr<T>(), lane_stride(tensor)};
 }
 
+inline simd::Matrices matrices_of(const Tensor& tensor) {
+  return {lanes_of<float>(tensor), tensor.stride(1), tensor.stride(2)};
+}
+
 template <class T>
 T* pointer(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr<T>() : nullptr;

@@ -53,6 +53,10 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+INLINE Matrix in_lane(const Matrices& all, int64_t lane) {
+  return {all.lanes[lane], all.row_stride, all.column_stride};
+}
+
 // to[to_rows[i] + j] = from(i, j). Rows are filled up with zeros to whole vectors if `padded`.
 void pack(Matrix from, int64_t rows, int64_t columns, float* to, Offsets to_rows,
           bool padded = true);

@@ -1,12 +1,13 @@
 #include "batchrules/kernels/simd/product.h"
 
-#include "batchrules/kernels/simd/panel.h"
-#include "batchrules/kernels/simd/stream.h"
+#include "batchrules/kernels/simd/product_units.h"
+#include "batchrules/kernels/simd/zeros.h"
 
 namespace batchrules::simd::BATCHRULES_ISA {
 namespace {
 
-constexpr int64_t kPackedFloats = 96 * 1024;  // The packed block of b fits the level 2 cache.
+// The packed block of b fits the level 2 cache, which is larger beside a matrix unit.
+constexpr int64_t kPackedFloats = 96 * 1024, kPackedPieces = 144 * 1024;
 
 // A float sum takes this many blocks of steps. Longer ones are continued in double.
 constexpr int64_t kBlocksInFloat = 16;
@@ -19,10 +20,6 @@ void carry(float* c, int64_t c_stride, int64_t rows, int64_t columns, double* to
       c[j] = last ? totals[j] : 0;
     }
   }
-}
-
-Matrix in_lane(const Matrices& all, int64_t lane) {
-  return {all.lanes[lane], all.row_stride, all.column_stride};
 }
 
 // With one row a sample the product only writes, which goes fastest in the order of memory.
@@ -47,68 +44,159 @@ void outer_products(const Product& p) {
   });
 }
 
-}  // namespace
-
-template <>
-void solve(const Product& p) {
-  if (p.depth == 1 && p.b.column_stride == 1 && !p.bias.data) return outer_products(p);
-
-  const int64_t depth = even_block(p.depth, kDepth);
-  int64_t width = even_block(p.columns, kPackedFloats / depth / kPanel * kPanel, kPanel),
+Blocks blocks_of(const Product& p, int64_t packed_floats, int64_t unit) {
+  const int64_t depth = even_block(p.depth, kDepth, unit), panel = larger(kPanel, unit);
+  int64_t width = even_block(p.columns, packed_floats / depth / panel * panel, panel),
           height = p.rows;
   // Few lanes are cut further: by columns if there are few rows, since each cut by rows packs b
   // again.
   if (const int64_t threads = thread_count(); p.lanes < 4 * threads && p.lanes % threads != 0) {
     if (p.rows < p.columns && p.columns >= threads * kPanel) {
-      width = round_up(ceil_div(p.columns, round_up(ceil_div(p.columns, width), threads)), kPanel);
+      width = round_up(ceil_div(p.columns, round_up(ceil_div(p.columns, width), threads)),
+                       unit > 1 ? unit : kPanel);
     } else {
-      height = round_up(ceil_div(p.rows, threads), 2);
+      height = round_up(ceil_div(p.rows, threads), larger(2, unit / 2));
     }
   }
+  return {height, depth, width};
+}
+
+// The rows, or else the steps, that a product is limited to. They are copied together as they come.
+struct Chosen {
+  const int64_t *rows = nullptr, *steps = nullptr;
+};
+
+// to(i, j) = from[lines[i] * stride + j]
+Matrix gather(const float* from, int64_t stride, const int64_t* lines, int64_t count,
+              int64_t length, float* to) {
+  for (int64_t i = 0; i < count; ++i) {
+    const float* coming = from + lines[smaller(i + 8, count - 1)] * stride;
+    for (int64_t j = 0; j < smaller(length, 4 * kLine); j += kLine) prefetch(coming, j);
+    copy(from + lines[i] * stride, length, to + i * pitch_of(length));
+  }
+  return {to, pitch_of(length), 1};
+}
+
+template <class Unit>
+void multiply_blocks(const Product& p, Blocks blocks, Chosen chosen) {
+  const int64_t height = blocks.height, depth = blocks.depth, width = blocks.width;
   const int64_t across = ceil_div(p.columns, width), down = ceil_div(p.rows, height);
-  // A shallow product is bound by its writes, which short strips keep in order.
-  const bool shallow = depth < 32,
-             streamed = shallow && outgrows_cache(p.lanes * p.rows * p.columns);
-  const int64_t strip = streamed ? 6 : shallow ? kRowUnit : 2 * kRowUnit;
-  // Each step along a transposed a is another cache line, so its strips are copied upright.
-  const bool turned = !shallow && p.a.column_stride > 1;
-  const int64_t pitch = pitch_of(depth);
   const bool packed_once = p.b.lanes.stride == 0 && across == 1 && depth >= p.depth;
   const int64_t run = kBlocksInFloat * depth;
   const bool carried = p.depth > 2 * run;
 
   const auto work = [&](int64_t begin, int64_t end) {
-    const Stream stream{};
-    const Scratch<float> packed(depth * width), staged(streamed ? strip * width : 0),
-        upright(turned ? strip * pitch : 0);
+    Unit unit(p, blocks, !p.accumulate && !chosen.rows);
+    const int64_t strip = unit.strip();
     const Scratch<double> totals(carried ? height * width : 0);
+    const Scratch<float> of_a(chosen.rows || chosen.steps ? pitch_of(strip) * pitch_of(depth) : 0),
+        of_b(chosen.steps ? depth * pitch_of(width) : 0),
+        of_c(chosen.rows ? strip * pitch_of(width) : 0);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t lane = task / (down * across), top = task / across % down * height,
                     left = task % across * width;
       const int64_t bottom = smaller(top + height, p.rows),
                     columns = smaller(width, p.columns - left);
+      const Matrix a = in_lane(p.a, lane), b = in_lane(p.b, lane).from(0, left);
       const float* bias = p.bias.data ? p.bias[lane] + left : nullptr;
+      float* const c = p.c + lane * p.rows * p.columns + left;
       if (carried) clear<double>(totals, height * width);
       for (int64_t k = 0; k < p.depth; k += depth) {
-        const bool last = k + depth >= p.depth;
-        const Packed b{packed, smaller(depth, p.depth - k), columns};
-        if (task == begin || !packed_once) b.fill(in_lane(p.b, lane).from(k, left));
+        const int64_t steps = smaller(depth, p.depth - k);
+        const bool last = k + depth >= p.depth, adds = p.accumulate || k > 0;
+        if (task == begin || !packed_once) {
+          unit.fill(chosen.steps
+                        ? gather(b.data, b.row_stride, chosen.steps + k, steps, columns, of_b)
+                        : b.from(k, 0),
+                    steps, columns, p.scales ? p.scales + k : nullptr);
+        }
         for (int64_t row = top; row < bottom; row += strip) {
           const int64_t rows = smaller(strip, bottom - row);
-          const Matrix a = in_lane(p.a, lane).from(row, k);
-          if (turned) pack(a, rows, b.depth, upright, pitch);
-          float* c = p.c + (lane * p.rows + row) * p.columns + left;
-          multiply(turned ? Matrix{upright, pitch, 1} : a, rows, b.depth, b, columns,
-                   streamed ? staged : c, streamed ? columns : p.columns, k > 0, bias);
+          Matrix some = a.from(row, k);
+          float* sums = c + row * p.columns;
+          int64_t stride = p.columns;
+          if (chosen.steps) {
+            some = gather(a.data + row, a.column_stride, chosen.steps + k, steps, rows, of_a)
+                       .transposed();
+          } else if (chosen.rows) {
+            some = gather(a.data + k, a.row_stride, chosen.rows + row, rows, steps, of_a);
+            if (adds) gather(c, p.columns, chosen.rows + row, rows, columns, of_c);
+            sums = of_c, stride = pitch_of(columns);
+          }
+          unit.multiply_strip(some, rows, sums, stride, adds, bias);
           if (carried && (last || (k + depth) % run == 0))
-            carry(c, p.columns, rows, columns, totals + (row - top) * columns, last);
-          for (int64_t r = 0; streamed && r < rows; ++r)
-            stream.write(staged + r * columns, columns, c + r * p.columns);
+            carry(sums, stride, rows, columns, totals + (row - top) * columns, last);
+          for (int64_t r = 0; chosen.rows && r < rows; ++r)
+            copy(sums + r * stride, columns, c + chosen.rows[row + r] * p.columns);
         }
       }
     }
   };
   parallel_for(p.lanes * down * across, height * width * ceil_div(p.depth, 16), work);
+}
+
+// `whole` is p with nothing left out. It picks the unit, so that a sample's zeros do not change how
+// the others are rounded.
+void multiply_chosen([[maybe_unused]] const Product& whole, const Product& p, Chosen chosen) {
+#if BATCHRULES_PIECES
+  const auto has_lines = [](const Matrices& m) {
+    return m.row_stride == 1 || m.column_stride == 1;
+  };
+  const auto [height, depth, width] = blocks_of(whole, kPackedPieces, Pieces::kSide);
+  if (has_lines(p.a) && has_lines(p.b) &&
+      Pieces::pay(smaller(height, whole.rows), smaller(depth, whole.depth),
+                  smaller(width, whole.columns))) {
+    return multiply_blocks<OnMatrixUnit>(p, blocks_of(p, kPackedPieces, Pieces::kSide), chosen);
+  }
+#endif
+  multiply_blocks<OnVectors>(p, blocks_of(p, kPackedFloats, 1), chosen);
+}
+
+// Leaving lines out costs copies of the others, which takes this share of them to repay.
+bool are_many(int64_t left_out, int64_t lines) { return 12 * left_out > lines; }
+
+// All rows of zeros have one result, which need not be zero. It is made for the first of them.
+void multiply_without_zero_rows(const Product& p) {
+  const Matrix a = in_lane(p.a, 0);
+  const Lines rows(p.rows, p.depth, [&](int64_t i) { return is_zero(a.from(i, 0).data, p.depth); });
+  if (!are_many(p.rows - rows.kept, p.rows)) return multiply_chosen(p, p, {});
+  Product fewer = p;
+  fewer.rows = rows.kept + 1;
+  multiply_chosen(p, fewer, {.rows = rows.order});
+  const int64_t* zeros = rows.order + rows.kept;
+  parallel_for(p.rows - fewer.rows, p.columns, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i)
+      copy(p.c + zeros[0] * p.columns, p.columns, p.c + zeros[i + 1] * p.columns);
+  });
+}
+
+void multiply_without_zero_steps(const Product& p) {
+  const Matrix a = in_lane(p.a, 0), b = in_lane(p.b, 0);
+  const Lines steps(p.depth, p.rows + p.columns, [&](int64_t k) {
+    return is_zero(a.from(0, k).data, p.rows) &&
+           is_finite(b.from(k, 0).data, p.columns, p.scales ? p.scales[k] : 1);
+  });
+  if (!are_many(p.depth - steps.kept, p.depth)) return multiply_chosen(p, p, {});
+  Product fewer = p;
+  fewer.depth = larger(steps.kept, 1);
+  const Scratch<float> scales(fewer.depth);
+  for (int64_t k = 0; p.scales && k < fewer.depth; ++k) scales[k] = p.scales[steps.order[k]];
+  if (p.scales) fewer.scales = scales;
+  multiply_chosen(fewer, fewer, {.steps = steps.order});
+}
+
+}  // namespace
+
+template <>
+void solve(const Product& p) {
+  if (p.depth == 1 && p.b.column_stride == 1 && !p.bias.data && !p.scales && !p.accumulate)
+    return outer_products(p);
+  // Each copied number has to save many multiply-adds.
+  if (p.lanes == 1 && smaller(p.rows, smaller(p.depth, p.columns)) >= 64) {
+    if (p.a.column_stride == 1 && !p.accumulate) return multiply_without_zero_rows(p);
+    if (p.a.row_stride == 1 && p.b.column_stride == 1) return multiply_without_zero_steps(p);
+  }
+  multiply_chosen(p, p, {});
 }
 
 }  // namespace batchrules::simd::BATCHRULES_ISA

@@ -4,17 +4,14 @@
 
 namespace batchrules::simd {
 
-struct Matrices {
-  Lanes<float> lanes;
-  int64_t row_stride, column_stride;
-};
-
 // c[lane] = a[lane] * b[lane] + bias[lane], with c a contiguous [lanes, rows, columns].
 struct Product {
   int64_t lanes, rows, depth, columns;
   Matrices a, b;
   Lanes<float> bias;
   float* c;
+  const float* scales = nullptr;  // Row k of b is multiplied by scales[k] first.
+  bool accumulate = false;        // Add to c, with no bias.
 };
 
 }  // namespace batchrules::simd

@@ -97,6 +97,47 @@ void solve(const Sketch& p) {
 }
 
 template <>
+void solve(const Patches& p) {
+  parallel_for(p.count * p.places, p.channels * p.taps, [&](int64_t begin, int64_t end) {
+    const int64_t channels = p.channels, taps = p.taps, plane = p.plane;
+    for (int64_t row = begin; row < end; ++row) {
+      const float* image = p.images + row / p.places * channels * plane;
+      const int64_t* sources = p.sources + row % p.places * taps;
+      float* patch = p.patches + row * channels * taps;
+      clear(patch, channels * taps);  // In order, which also brings it to the cache.
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        if (sources[tap] < 0) continue;
+        const float* from = image + sources[tap];
+        for (int64_t c = 0; c < channels; ++c) patch[c * taps + tap] = from[c * plane];
+      }
+    }
+  });
+}
+
+template <>
+void solve(const Coalesce& p) {
+  parallel_for(p.lanes, p.each * p.width, [&](int64_t begin, int64_t end) {
+    for (int64_t lane = begin; lane < end; ++lane) {
+      int64_t *distinct = p.distinct + lane * p.each, used = 0;
+      float* sums = p.sums + lane * p.each * p.width;
+      for (int64_t i = 0; i < p.each; ++i) {
+        const int64_t entry = p.order[lane][i], index = p.indices[lane][entry];
+        if (index < 0) continue;
+        const bool repeated = used && distinct[used - 1] == index;
+        if (!repeated) distinct[used++] = index;
+        const float* row = p.rows[lane] + entry * p.width;
+        float* sum = sums + (used - 1) * p.width;
+        for_vectors<float>(p.width, [&](int64_t j, auto part) INLINED {
+          store(sum + j, load(row + j, part) + (repeated ? load(sum + j, part) : Floats{}), part);
+        });
+      }
+      clear(sums + used * p.width, (p.each - used) * p.width);
+      while (used < p.each) distinct[used++] = -1;
+    }
+  });
+}
+
+template <>
 void solve(const TableProducts& p) {
   const TableRows &a = p.a, &b = p.b;
   const int64_t a_count = a.samples * a.each, b_count = b.samples * b.each;

@@ -26,6 +26,25 @@ struct SketchOfProduct {
   float* rings;
 };
 
+// patches[image, place, channel, tap] = images[image, channel, sources[place, tap]], or zero where
+// the source is negative. All are contiguous.
+struct Patches {
+  int64_t count, channels, plane, places, taps;
+  const float* images;
+  const int64_t* sources;
+  float* patches;
+};
+
+// Sums each lane's rows [each, width] that have one index. The sums come by rising index, and then
+// zeros with the index -1. Rows whose index is negative are left out.
+struct Coalesce {
+  int64_t lanes, each, width;
+  Lanes<int64_t> indices, order;  // `order` sorts a lane's indices.
+  Lanes<float> rows;
+  int64_t* distinct;
+  float* sums;
+};
+
 // Rows of `width` numbers, each with an index into one table. `order` sorts them by that index.
 struct TableRows {
   int64_t samples, each;

@@ -11,6 +11,8 @@ namespace batchrules::simd {
 enum class Path { kBaseline, kAvx2, kAvx512 };
 // PyTorch's choice, which ATEN_CPU_CAPABILITY overrides.
 Path path();
+// Whether the AVX-512 path may use AMX. The first call asks the operating system for it.
+bool has_matrix_unit();
 
 // Each problem is a plain struct, and one .cpp file here specialises solve() for it.
 // clang-format off
@@ -82,6 +84,12 @@ struct Lanes {
   const T* data = nullptr;
   int64_t stride = 0;
   const T* operator[](int64_t lane) const { return data ? data + lane * stride : nullptr; }
+};
+
+// A matrix a lane, with any strides.
+struct Matrices {
+  Lanes<float> lanes;
+  int64_t row_stride, column_stride;
 };
 
 }  // namespace batchrules::simd
