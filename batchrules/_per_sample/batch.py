@@ -57,7 +57,7 @@ class Batch:
     def call(self, function: Callable[..., Any], first: Any, tensors: Sequence[Tensor]) -> Any:
         """`function(first, *args, **kwargs)`, with `tensors` in the places of the batch's own."""
         args = [rebuild(tensors) for rebuild in self._args]
-        kwargs = {name: rebuild(tensors) for name, rebuild in self._kwargs.items()}
+        kwargs = self._kwargs and {name: make(tensors) for name, make in self._kwargs.items()}
         return function(first, *args, **kwargs)
 
     def _scan(self, value: Any, path: str) -> _Rebuild:

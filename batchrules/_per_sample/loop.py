@@ -1,7 +1,6 @@
 """Samples through ordinary autograd, one at a time: the fallback, and the specification."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,6 @@ from batchrules._per_sample.problem import Part, Problem
 from batchrules._per_sample.snapshot import Snapshot
 from batchrules._per_sample.watch import CHANGED, Watch
 
-_NO_SWAP = nullcontext()
 _PART_BYTES = 2**24  # Small gradients are handed on together.
 
 
@@ -80,7 +78,7 @@ class Loop:
         step = max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
-            yield some, self.stack([self.sample(row) for row in some])
+            yield some, self.stack([self.run(row, self._differentiate) for row in some])
 
     def stack(self, samples: list[Sample]) -> Part:
         columns = zip(self._trainable, zip(*(sample.gradients for sample in samples)))
@@ -112,12 +110,13 @@ class Loop:
     def _run(self, row: int, work: Callable[[list[Tensor]], Any], fresh: list[Tensor]) -> Any:
         problem = self._problem
         sample = [_own_copy(problem, tensor, row) for tensor in problem.batch.tensors]
-        swap: Any = _NO_SWAP
-        if fresh:
-            for (index, tensor), copy in zip(self._copied.items(), fresh):
-                self.watch.follow(index, copy.requires_grad_(tensor.requires_grad))
-            swap = stand_ins.swapped(problem.model, list(self._copied.values()), fresh)
         self.watch.record.operators = 0
+        if not fresh:
+            with self.watch, self._interruptible:
+                return work(sample)
+        for (index, tensor), copy in zip(self._copied.items(), fresh):
+            self.watch.follow(index, copy.requires_grad_(tensor.requires_grad))
+        swap = stand_ins.swapped(problem.model, list(self._copied.values()), fresh)
         with swap, self.watch, self._interruptible:
             return work(sample)
 
@@ -153,7 +152,9 @@ class Loop:
             return Sample([None] * len(self._trainable), loss, aux)
         if self._prepare(loss) and not problem.create_graph:
             return Sample(_accumulated(loss, self._trainable), loss.detach(), aux)
-        return Sample(_torch.gradients(loss, self._trainable, problem.create_graph), loss, aux)
+        gradients = _torch.gradients(loss, self._trainable, problem.create_graph)
+        # The graph's nodes are freed while they are in the cache.
+        return Sample(gradients, problem.stand_in(loss), aux)
 
     def _prepare(self, loss: Tensor) -> bool:
         """Tells whether the graph has a reentrant checkpoint."""
@@ -196,9 +197,14 @@ def _own_copy(problem: Problem, tensor: Tensor, row: int) -> Tensor:
 
 
 def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
-    if all(row is None for row in rows):
+    dense = [
+        row if row.layout is torch.strided else row.to_dense() for row in rows if row is not None
+    ]
+    if not dense:
         return None
-    dense = [torch.zeros_like(parameter) if row is None else row.to_dense() for row in rows]
+    if len(dense) < len(rows):
+        zeros, found = torch.zeros_like(parameter), iter(dense)
+        dense = [zeros if row is None else next(found) for row in rows]
     return torch.stack(dense) if len(dense) > 1 else dense[0][None]
 
 

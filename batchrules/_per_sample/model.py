@@ -54,7 +54,8 @@ class Model:
                     self._note_parameter(f"{path}.{name}" if path else name, parameter)
         for path, child in self.modules.items():
             self._note_attributes(path, vars(child))
-            self._note_attributes(path, self.scripted.get(child, {}))
+            if child in self.scripted:
+                self._note_attributes(path, self.scripted[child])
         self._check(caller)
 
     def _note_parameter(self, name: str, parameter: Tensor) -> None:
@@ -76,7 +77,7 @@ class Model:
                 if issubclass(kind, Tensor):
                     self._note_state(f"{path}.{name}", value)
                 continue
-            if 0 < len(value) <= LONGEST_CONTAINER:
+            if value and len(value) <= LONGEST_CONTAINER:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if issubclass(type(item), Tensor):
                         self._note_state(f"{path}.{name}.{key}", item)

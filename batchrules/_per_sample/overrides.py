@@ -15,6 +15,7 @@ from batchrules._process_wide import ProcessWide
 
 _EAGER = ProcessWide(lambda: torch.compiler.set_stance("force_eager"))
 _ABSENT = object()
+_KINDS = _torch.BatchNorm, nn.RNNBase, nn.parallel.DistributedDataParallel, nn.DataParallel
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -27,7 +28,7 @@ def applied(model: Model) -> Iterator[None]:
     cached = take_cached_weights(model)
     undo = []
     try:
-        for module in model.modules.values():
+        for module in [each for each in model.modules.values() if isinstance(each, _KINDS)]:
             for name, value in _overrides(module).items():
                 undo.append((vars(module), name, vars(module).get(name, _ABSENT)))
                 vars(module)[name] = value
@@ -51,9 +52,7 @@ def _overrides(module: nn.Module) -> dict[str, Any]:
         if own and "forward" not in vars(module):
             overrides["forward"] = partial(_differentiable_forward, module)
         return overrides
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return {"forward": module.module}  # Samples need no other process and no other thread.
-    return {}
+    return {"forward": module.module}  # Samples need no other process and no other thread.
 
 
 def _differentiable_forward(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Puts back what a run has set on a model, so that no sample sees another's traces."""
 
 from collections import deque
-from itertools import chain
+from itertools import chain, filterfalse, islice
 from operator import attrgetter, is_
 from typing import Any
 
@@ -24,22 +24,34 @@ class Snapshot:
     def take(self) -> None:
         model = self._model
         containers = [*map(vars, [*model.modules.values(), *model.parameters]), *model.containers]
-        self._empty = [each for each in containers if not each]
-        self._long = [(each, len(each)) for each in containers if len(each) > LONGEST_CONTAINER]
-        short = [each for each in containers if 0 < len(each) <= LONGEST_CONTAINER]
-        self._copies = [(each, each.copy()) for each in short]
-        # Live views of the contents, and those contents as they are now.
-        self._views = [each.values() if isinstance(each, dict) else each for each in short]
-        self.contents = list(chain.from_iterable(self._views))
+        self._empty = list(filterfalse(None, containers))
+        filled = list(filter(None, containers))
+        self._long = [(each, len(each)) for each in filled if len(each) > LONGEST_CONTAINER]
+        short = [each for each in filled if len(each) <= LONGEST_CONTAINER]
+        self._dicts = [each for each in short if type(each) is dict]
+        others = [each for each in short if type(each) is not dict]
+        self._copies = [(each, each.copy()) for each in others]
+        # The many plain dicts are noted in flat lists. An object for each would outlive young
+        # collections, and so bring on full ones, which take a large part of a second.
+        self._keys = list(chain.from_iterable(self._dicts))
+        self._lengths = list(map(len, self._dicts))
+        self._views = [each.values() if isinstance(each, dict) else each for each in others]
+        self.contents = self._contents()
         self._grads = list(map(_grad_of, model.parameters))
         self._scripted = {module: _torch.script_attributes(module) for module in model.scripted}
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(chain(map(dict.values, self._dicts), self._views)))
 
     def restore(self) -> None:
         if any(self._empty):
             for container in self._empty:
                 container.clear()
-        now = list(chain.from_iterable(self._views))
+        now = self._contents()
         if len(now) != len(self.contents) or not all(map(is_, now, self.contents)):
+            items = zip(self._keys, self.contents)
+            for container, length in zip(self._dicts, self._lengths):
+                _refill(container, dict(islice(items, length)))
             for container, contents in self._copies:
                 _refill(container, contents)
         for container, length in self._long:  # Of these, only what was appended is known.

@@ -11,6 +11,7 @@ namespace {
 
 // No tensor has this key, and it comes before functorch's.
 constexpr auto kWatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKeySet kBelowWatch(c10::DispatchKeySet::FULL_AFTER, kWatchKey);
 
 enum Written : int8_t { kUnwritten, kIdempotent, kChanged };
 
@@ -57,11 +58,12 @@ void note_write(Watch& watch, const c10::FunctionSchema& schema, const IValue& a
 }
 
 void note_writes(Watch& watch, const c10::FunctionSchema& schema, std::span<const IValue> values) {
+  using std::operator""sv;  // These compare their lengths first.
   for (size_t i = 0; i < values.size(); ++i) {
     const auto& argument = schema.arguments()[i];
     if (argument.alias_info() && argument.alias_info()->isWrite()) {
       note_write(watch, schema, values[i]);
-    } else if (argument.name() == "running_mean" || argument.name() == "running_var") {
+    } else if (argument.name() == "running_mean"sv || argument.name() == "running_var"sv) {
       // The schemas of the norms do not say that they update these.
       for (const char* mode : {"training", "use_input_stats"}) {
         const auto index = schema.argumentIndexWithName(mode);
@@ -163,7 +165,7 @@ class CustomFallback {
 
 void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
-  const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWatchKey);
+  const auto below = keys & kBelowWatch;
   if (!current_watch) return op.redispatchBoxed(below, stack);  // On a thread of autograd's.
 
   Watch& watch = *current_watch;
@@ -192,7 +194,42 @@ void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   }
 }
 
+// In a loop there is next to nothing to note of an operator that neither writes nor draws, and
+// boxing its arguments would cost a tenth of a small step.
+template <class Op, class Schema = typename Op::schema>
+struct Unboxed;
+template <class Op, class... Arguments>
+struct Unboxed<Op, Tensor(Arguments...)> {
+  static Tensor call(c10::DispatchKeySet keys, Arguments... arguments) {
+    Watch* const watch = current_watch;
+    if (!watch || watch->level || watch->reports_leaves) {
+      static const auto op =
+          c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+      Stack stack{IValue(arguments)...};
+      watch_call(op, keys, &stack);
+      return std::move(stack.back()).toTensor();
+    }
+    const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
+    ++watch->operators;
+    watch->narrow |= at::isReducedFloatingType(std::get<0>(std::tie(arguments...)).scalar_type());
+    return Op::redispatch(keys & kBelowWatch, arguments...);
+  }
+};
+
+template <class... Ops>
+void watch_unboxed(torch::Library& library) {
+  (library.impl(c10::toString(c10::OperatorName(Ops::name, Ops::overload_name)).c_str(),
+                Unboxed<Ops>::call),
+   ...);
+}
+
 }  // namespace
+
+// Those that most backward passes are made of.
+TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
+  using namespace at::_ops;
+  watch_unboxed<t, transpose_int, view, reshape, expand, detach, mm, sum_dim_IntList>(library);
+}
 
 TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch_call>());
