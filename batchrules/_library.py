@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_install": (ctypes.c_char_p, []),
     "batchrules_set_enabled": (None, [ctypes.c_int]),
     "batchrules_enabled": (ctypes.c_int, []),
+    "batchrules_mode": (ctypes.c_int, [ctypes.c_int]),
     "batchrules_set_mode": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
     "batchrules_watch": (ctypes.c_void_p, [ctypes.c_void_p]),
     "batchrules_life": (ctypes.c_void_p, []),
@@ -106,8 +107,7 @@ def mode(which: Mode, on: bool = True) -> Iterator[bool]:
 
 
 def is_on(which: Mode) -> bool:
-    with mode(which) as before:
-        return before
+    return bool(load().batchrules_mode(which))
 
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:

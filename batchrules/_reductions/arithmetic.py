@@ -26,9 +26,14 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype.to_real(), torch.float32)
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `to`, which is slow to find that it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def has_kernels(tensor: Tensor) -> bool:
-    portable = _library.is_on(_library.Mode.PORTABLE)
-    return tensor.is_cpu and tensor.dtype == torch.float32 and not portable
+    fits = tensor.is_cpu and tensor.dtype == torch.float32
+    return fits and not _library.is_on(_library.Mode.PORTABLE)
 
 
 def _is_rounded(tensor: Tensor) -> bool:
@@ -45,6 +50,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[0] == 1 and not _is_rounded(a):  # BLAS is best at one row.
+        return a.mm(b)
     return product(a[None], b[None])[0]
 
 
@@ -55,7 +62,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 def weighted_product(
     left: Tensor, right: Tensor, weights: Tensor, total: Tensor | None = None
 ) -> Tensor:
-    """The sum of weights[b] left[b]^T right[b]. It is added to `total`, in place, if there is one."""
+    """The sum of weights[b] left[b]^T right[b]. Added to `total` in place, if there is one."""
     if has_kernels(left) and not _is_rounded(left):
         result = left.new_empty(left.shape[2], right.shape[2]) if total is None else total
         torch.ops.batchrules._weighted_product.default(
@@ -74,9 +81,10 @@ def weighted_product(
 
 
 def squared_norms(rows: Tensor) -> Tensor:
-    """[B, N] -> [B] in float64. A square beyond the range of the rows' dtype is infinite."""
+    """[B, *] -> [B] in float64. A square beyond the range of the rows' dtype is infinite."""
     if has_kernels(rows):
         return torch.ops.batchrules._row_squares.default(rows)
+    rows = rows.flatten(1)
     size, length = rows.shape
     if length <= 8 * _RUN or not rows.is_cpu:
         return torch.linalg.vector_norm(rows, dim=1).double().square_()

@@ -1,5 +1,6 @@
 """The gradients of one parameter for B samples: factored terms, and whatever came densely."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,19 +21,19 @@ class Layout:
     dtype: torch.dtype
     device: torch.device
 
-    @classmethod
-    def of(cls, parameter: Tensor) -> "Layout":
-        return cls(parameter.shape, parameter.dtype, parameter.device)
+    @staticmethod
+    def of(parameter: Tensor) -> "Layout":
+        return _layout(parameter.shape, parameter.dtype, parameter.device)
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return self.shape[0] if len(self.shape) > 1 else 1
 
-    @property
+    @functools.cached_property
     def columns(self) -> int:
         return math.prod(self.shape[len(self.shape) > 1 :]) * (1 + self.dtype.is_complex)
 
-    @property
+    @functools.cached_property
     def wide(self) -> torch.dtype:
         return arithmetic.wide(self.dtype)
 
@@ -49,7 +50,12 @@ class Layout:
         shape = (*matrix.shape[:-2], *self.shape)
         if self.dtype.is_complex:
             return torch.view_as_complex(matrix.reshape(*shape, 2).contiguous()).to(self.dtype)
-        return matrix.reshape(shape).to(self.dtype)
+        return arithmetic.cast(
+            matrix if matrix.shape == shape else matrix.reshape(shape), self.dtype
+        )
+
+
+_layout = functools.lru_cache(maxsize=1024)(Layout)
 
 
 def widest(layouts: Sequence[Layout]) -> torch.dtype:
@@ -170,7 +176,7 @@ def assemble(layout: Layout, size: int, dense: Tensor | None, terms: Sequence[Te
         lookup = Lookup(_joined(indices), _joined(rows)).coalesced(layout.wide)
     gradient = Gradient(layout, size, dense, blocks, lookup)
     held = sum(block.tokens * (block.end - block.first + layout.columns) for block in blocks)
-    held += lookup.rows[0].numel() if lookup else 0
+    held += math.prod(lookup.rows.shape[1:]) if lookup else 0
     if terms and (held > layout.rows * layout.columns or not (dense is None or is_shared(dense))):
         return gradient.stored()
     return gradient

@@ -24,7 +24,8 @@ def tile_height(gradient: Gradient, samples: int | None = None) -> int:
 def weighted_sum(gradient: Gradient, weights: Tensor, total: Tensor | None = None) -> Tensor:
     """[R, C] for weights [B]. It is added to `total`, in place, if there is one."""
     layout = gradient.layout
-    weights = weights.to(layout.device, layout.wide)
+    if (weights.device, weights.dtype) != (layout.device, layout.wide):
+        weights = weights.to(layout.device, layout.wide)
     for block in gradient.blocks:
         if total is None and block.end - block.first == layout.rows:
             total = arithmetic.weighted_product(*block.factors(layout.wide), weights)
@@ -42,8 +43,8 @@ def weighted_sum(gradient: Gradient, weights: Tensor, total: Tensor | None = Non
     if (dense := gradient.dense) is not None:
         if is_shared(dense):
             dense, weights = dense[:1], weights.sum(0, keepdim=True)
-        summed = arithmetic.matrix_product(weights[None], dense.flatten(1).to(layout.wide))
-        summed = summed.view(layout.rows, layout.columns)
+        flat = arithmetic.cast(dense.flatten(1), layout.wide)
+        summed = arithmetic.matrix_product(weights[None], flat).view(layout.rows, layout.columns)
         total = summed if total is None else total.add_(summed)
     return layout.zeros(layout.rows, layout.columns) if total is None else total
 

@@ -62,10 +62,13 @@ def _total(terms: Iterable[Tensor | None]) -> Tensor | None:
 def _of_gradient(gradient: Gradient) -> _Square:
     wide, dense, lookup = gradient.layout.wide, gradient.dense, gradient.lookup
     parts = [_of_outer(*block.factors(wide)) for block in gradient.blocks]
-    others = [arithmetic.squared_norms(lookup.rows.flatten(1))] if lookup else []
-    if dense is not None:
-        rows = dense[:1] if is_shared(dense) else dense
-        others.append(arithmetic.squared_norms(rows.flatten(1).to(wide)).expand(gradient.size))
+    others = [arithmetic.squared_norms(lookup.rows)] if lookup else []
+    if dense is not None and is_shared(dense):
+        others.append(arithmetic.squared_norms(dense[:1].to(wide)).expand(gradient.size))
+    elif dense is not None:
+        others.append(arithmetic.squared_norms(arithmetic.cast(dense, wide)))
+    if len(parts) + len(others) == 1:
+        return parts[0] if parts else _Square(others[0], None, None)
     values, reaches = [*(part.value for part in parts), *others], [part.reach for part in parts]
 
     if bool(parts) + len(others) > 1:  # They overlap, and so can cancel.
@@ -79,11 +82,12 @@ def _of_gradient(gradient: Gradient) -> _Square:
 
 def _of_outer(left: Tensor, right: Tensor) -> _Square:
     (_, tokens, rows), columns = left.shape, right.shape[2]
-    if tokens == 1:
-        lefts, rights = arithmetic.squared_norms(left[:, 0]), arithmetic.squared_norms(right[:, 0])
-        return _Square(lefts * rights, None, lefts.mul_(columns).add_(rights, alpha=rows))
     if arithmetic.has_kernels(left):
-        return _Square(*torch.ops.batchrules._outer_squares.default(left, right))
+        value, reach, hidden = torch.ops.batchrules._outer_squares.default(left, right)
+        return _Square(value, reach if tokens > 1 else None, hidden)
+    if tokens == 1:
+        lefts, rights = arithmetic.squared_norms(left), arithmetic.squared_norms(right)
+        return _Square(lefts * rights, None, lefts.mul_(columns).add_(rights, alpha=rows))
     lefts, rights = arithmetic.product(left, left.mT), arithmetic.product(right, right.mT)
     hidden = torch.add(lefts.diagonal(0, 1, 2), rights.diagonal(0, 1, 2), alpha=rows / columns)
     terms = lefts.mul_(rights)

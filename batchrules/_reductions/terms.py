@@ -86,7 +86,8 @@ class Outer:
         return self.left.shape[1]
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self.left.to(dtype), self.right.to(dtype)
+        right = self.right.to(dtype) if isinstance(self.right, Patches) else self.right
+        return arithmetic.cast(self.left, dtype), arithmetic.cast(right, dtype)
 
     def of(self, samples: Tensor | slice) -> "Outer":
         return Outer(self.first, self.left[samples], self.right[samples])
@@ -111,7 +112,7 @@ class Lookup:
 
         Rows that cancel do so here, once, so that the norm and the sum see the same numbers.
         """
-        rows = self.rows.to(dtype)
+        rows = arithmetic.cast(self.rows, dtype)
         if arithmetic.has_kernels(rows):
             return Lookup(*torch.ops.batchrules._coalesce.default(self.indices, rows))
         indices, order = self.indices.sort(1)

@@ -20,6 +20,10 @@ extern "C" C10_EXPORT void batchrules_set_enabled(int enabled) {
 
 extern "C" C10_EXPORT int batchrules_enabled() { return batchrules::enabled(); }
 
+extern "C" C10_EXPORT int batchrules_mode(int mode) {
+  return batchrules::mode_on(static_cast<batchrules::Mode>(mode));
+}
+
 extern "C" C10_EXPORT int batchrules_set_mode(int mode, int on) {
   return batchrules::set_mode(static_cast<batchrules::Mode>(mode), on != 0);
 }

@@ -39,8 +39,9 @@ void add_sketch_of_product(const Tensor& rings, const Tensor& left, const Tensor
       column_signs.const_data_ptr<float>(), pointer<float>(rings)});
 }
 
-// [B, N] -> [B] in float64.
-Tensor row_squares(const Tensor& rows) {
+// [B, *] -> [B] in float64.
+Tensor row_squares(const Tensor& given) {
+  const Tensor rows = given.flatten(1);
   const Tensor values = dense(rows, at::kFloat), squares = at::empty({rows.size(0)}, at::kDouble);
   simd::run(simd::RowSquares{rows.size(0), rows.size(1), lanes_of<float>(values),
                              pointer<double>(squares)});
@@ -95,12 +96,11 @@ Tensor patches(const Tensor& given, const Tensor& sources) {
 // Indices [B, T] and rows [B, T, C] -> the same, with no index twice in a sample.
 Tensors coalesce(const Tensor& given_indices, const Tensor& given_rows) {
   const Tensor indices = dense(given_indices, at::kLong), rows = dense(given_rows, at::kFloat),
-               order = dense(indices.argsort(/*stable=*/true, /*dim=*/1), at::kLong),
                distinct = at::empty(indices.sizes(), at::kLong),
                sums = at::empty(rows.sizes(), at::kFloat);
   simd::run(simd::Coalesce{rows.size(0), rows.size(1), rows.size(2), lanes_of<int64_t>(indices),
-                           lanes_of<int64_t>(order), lanes_of<float>(rows),
-                           pointer<int64_t>(distinct), pointer<float>(sums)});
+                           lanes_of<float>(rows), pointer<int64_t>(distinct),
+                           pointer<float>(sums)});
   return {distinct, sums};
 }
 

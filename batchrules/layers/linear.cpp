@@ -31,7 +31,11 @@ Affine<> backward_pass(const Tensor& grad, const Tensor& x, const Tensor& weight
     grads.x = grads.x.view_symint(sizes);
   }
   if (wanted.weight) grads.weight = multiply(rows.transpose(1, 2), as_rows(x), {});
-  if (wanted.bias) grads.bias = rows.sum(1);
+  if (wanted.bias) {
+    // A sum clears its result first.
+    grads.bias =
+        rows.sym_size(1) == 1 ? rows.squeeze(1).clone(at::MemoryFormat::Contiguous) : rows.sum(1);
+  }
   return grads;
 }
 

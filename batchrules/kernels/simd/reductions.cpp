@@ -1,5 +1,8 @@
 #include "batchrules/kernels/simd/reductions.h"
 
+#include <algorithm>
+#include <compare>
+
 #include "batchrules/kernels/simd/vector.h"
 
 namespace batchrules::simd::BATCHRULES_ISA {
@@ -117,11 +120,18 @@ void solve(const Patches& p) {
 template <>
 void solve(const Coalesce& p) {
   parallel_for(p.lanes, p.each * p.width, [&](int64_t begin, int64_t end) {
+    struct Use {
+      int64_t index, entry;
+      auto operator<=>(const Use&) const = default;
+    };
+    const Scratch<Use> uses(p.each);
     for (int64_t lane = begin; lane < end; ++lane) {
+      for (int64_t i = 0; i < p.each; ++i) uses[i] = {p.indices[lane][i], i};
+      std::sort(&uses[0], uses + p.each);
       int64_t *distinct = p.distinct + lane * p.each, used = 0;
       float* sums = p.sums + lane * p.each * p.width;
       for (int64_t i = 0; i < p.each; ++i) {
-        const int64_t entry = p.order[lane][i], index = p.indices[lane][entry];
+        const auto [index, entry] = uses[i];
         if (index < 0) continue;
         const bool repeated = used && distinct[used - 1] == index;
         if (!repeated) distinct[used++] = index;

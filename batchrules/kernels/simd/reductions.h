@@ -39,7 +39,7 @@ struct Patches {
 // zeros with the index -1. Rows whose index is negative are left out.
 struct Coalesce {
   int64_t lanes, each, width;
-  Lanes<int64_t> indices, order;  // `order` sorts a lane's indices.
+  Lanes<int64_t> indices;
   Lanes<float> rows;
   int64_t* distinct;
   float* sums;

@@ -67,6 +67,17 @@ void solve(const RowSquares& p) {
 
 template <>
 void solve(const OuterSquares& p) {
+  if (p.tokens == 1 && p.left.column_stride == 1 && p.right.column_stride == 1) {
+    double *value = p.results, *reach = value + p.lanes, *hidden = reach + p.lanes;
+    solve(RowSquares{p.lanes, p.rows, p.left.lanes, value});
+    solve(RowSquares{p.lanes, p.columns, p.right.lanes, reach});
+    for (int64_t lane = 0; lane < p.lanes; ++lane) {
+      const double left = value[lane], right = reach[lane];
+      value[lane] = left * right, reach[lane] = __builtin_sqrt(left * right);
+      hidden[lane] = left * p.columns + right * p.rows;
+    }
+    return;
+  }
   const int64_t bands = ceil_div(p.tokens, kBand), tasks = p.lanes * bands;
   const Scratch<double> sums(3 * tasks);
   parallel_for(tasks, p.tokens * (p.rows + p.columns), [&](int64_t begin, int64_t end) {
