@@ -22,13 +22,30 @@ bool is_split(const Batched& result) {
   return sizes[*result.batch_dim] > 1 && inside && outside;
 }
 
-// [B, *S] -> a copy with B outermost, and the other dimensions in the order that they had.
-Tensor batch_outermost(const Tensor& value) {
-  Dims order = dim_range(0, value.dim()), back(value.dim());
-  std::stable_sort(order.begin() + 1, order.end(),
-                   [&](int64_t a, int64_t b) { return value.stride(a) > value.stride(b); });
-  for (int64_t dim = 0; dim < value.dim(); ++dim) back[order[dim]] = dim;
-  return value.permute(order).contiguous().permute(back);
+// The dimensions from the outermost in. Those before `first`, and those that take no steps, stay.
+Dims order_in_memory(const Tensor& tensor, int64_t first = 0) {
+  Dims order = dim_range(0, tensor.dim()), places;
+  for (int64_t dim = first; dim < tensor.dim(); ++dim) {
+    if (tensor.sym_size(dim) > 1 && tensor.sym_stride(dim) != 0) places.push_back(dim);
+  }
+  Dims sorted = places;
+  std::ranges::stable_sort(
+      sorted, [&](int64_t a, int64_t b) { return tensor.sym_stride(a) > tensor.sym_stride(b); });
+  for (size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
+  return order;
+}
+
+Tensor in_order(const Tensor& tensor, const Dims& order) {
+  if (std::ranges::is_sorted(order)) return tensor.contiguous();
+  Dims back(order.size());
+  SymInt step = 1;
+  bool dense = true;
+  for (int64_t i = std::ssize(order) - 1; i >= 0; --i) {
+    back[order[i]] = i;
+    dense = dense && (tensor.sym_size(order[i]) == 1 || tensor.sym_stride(order[i]) == step);
+    step *= tensor.sym_size(order[i]);
+  }
+  return dense ? tensor : tensor.permute(order).contiguous().permute(back);
 }
 
 }  // namespace
@@ -52,8 +69,20 @@ void separate_samples(Call& call) {
     const Batched result = Batched::unwrap(value.toTensor());
     if (!is_split(result)) continue;
     const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-    value = Batched::first(batch_outermost(result.batch_first())).wrap();
+    const Tensor all = result.batch_first();
+    value = Batched::first(in_order(all, order_in_memory(all, 1))).wrap();
   }
+}
+
+Tensor laid_out_as(const Tensor& result, const Tensor& other) {
+  return other.is_contiguous() ? result.contiguous() : in_order(result, order_in_memory(other));
+}
+
+Tensor in_format(const Tensor& result, at::MemoryFormat format) {
+  if (format == at::MemoryFormat::Contiguous) return result.contiguous();
+  Dims order = dim_range(0, result.dim());
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return in_order(result, order);
 }
 
 }  // namespace batchrules

@@ -6,6 +6,7 @@
 #include "batchrules/core/leading.h"
 #include "batchrules/core/overlap.h"
 #include "batchrules/core/pointwise.h"
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/sample_values.h"
 
 namespace batchrules {
@@ -125,7 +126,7 @@ Tensor index_mask(const Tensor& self, int64_t dim, const Tensor& index) {
 }
 
 Tensor index_fill(const Tensor& self, int64_t dim, const Tensor& index, const Scalar& value) {
-  return self.masked_fill(index_mask(self, dim, index), value);
+  return laid_out_as(self.masked_fill(index_mask(self, dim, index), value), self);
 }
 
 // (self, dim, index, value), in place. It writes the slices that are named, and no others.
@@ -170,7 +171,7 @@ void fill_slices_(Call& call) {
 Tensor fill_by_mask(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& value) {
   RULE_EXPECT(value.dim() == 0 && (self.is_complex() || !value.is_complex()),
               "expected a value without dimensions that fits the dtype of self");
-  return at::where(index_mask(self, dim, index), value.to(self.options()), self);
+  return laid_out_as(at::where(index_mask(self, dim, index), value.to(self.options()), self), self);
 }
 
 RULES(rules) {

@@ -1,6 +1,7 @@
 // Matrix products, which all end in the linear layer.
 #include <ATen/ExpandUtils.h>
 
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/layers/linear.h"
 
@@ -98,8 +99,9 @@ Tensor addr(const Tensor& addend, const Tensor& a, const Tensor& b, const Scalar
   const ScalarType dtype =
       at::promote_types(addend.scalar_type(), at::promote_types(a.scalar_type(), b.scalar_type()));
   const ScalarType wide = dtype == at::kHalf ? at::kFloat : dtype;
-  return cast(with_addend(cast(addend, wide), at::outer(cast(a, wide), cast(b, wide)), beta, alpha),
-              dtype);
+  const Tensor sum = cast(
+      with_addend(cast(addend, wide), at::outer(cast(a, wide), cast(b, wide)), beta, alpha), dtype);
+  return addend.sym_sizes() == sum.sym_sizes() ? laid_out_as(sum, addend) : sum;
 }
 
 // [G, M, K] x [G, K, N]. Beside a shared operand, B joins the other's rows or columns.

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include "batchrules/core/devices.h"
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/layers/attention.h"
 
@@ -81,7 +82,7 @@ bool loop_takes_flash(const Heads& h) {
 // Flash attention where the loop has the formula. That keeps only tensors of its own, so the inputs
 // and the output may be overwritten.
 Tensor flash_on_copies(Heads h) {
-  if (recording_levels({h.query, h.key, h.value}) == 0) return h.flash().output;
+  if (recording_levels({h.query, h.key, h.value}) == 0) return h.flash().output.contiguous();
   for (Tensor* each : {&h.query, &h.key, &h.value})
     *each = each->clone(at::MemoryFormat::Contiguous);
   return h.flash().output.clone();
@@ -115,7 +116,8 @@ std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Te
     const bool flash = loop_takes_flash(heads);
     if (flash || !mask.defined() || mask.scalar_type() == at::kBool) {
       const Tensor output = flash ? flat->flash().output : flash_on_copies(*flat);
-      return query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
+      const Tensor shaped = query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
+      return flash ? laid_out_as(shaped, query) : shaped;
     }
   }
   const Tensor weights = at::_safe_softmax(heads.scores(), -1);
@@ -130,7 +132,8 @@ Attended<> flash_for_cpu(const Tensor& query, const Tensor& key, const Tensor& v
   const Heads heads{query, key, value, mask, causal, attention_scale(query, scale)};
   RULE_CHECK(heads.is_regular(),
              "the shapes or dtypes of the query, key, value and mask do not agree");
-  return heads.flash();
+  const Attended<> results = heads.flash();
+  return {laid_out_as(results.output, query), results.logsumexp};
 }
 
 Attention<> flash_for_cpu_backward(const Tensor& grad, const Tensor& query, const Tensor& key,

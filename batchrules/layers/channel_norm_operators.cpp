@@ -1,6 +1,7 @@
 // PyTorch's operators for group, instance and batch norm: one sample's checks, and the running
 // statistics. The layers are caught above autograd, where PyTorch would differentiate group norm
 // through dozens of operators. Direct calls and compiled graphs reach the native ones.
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/layers/channel_norm.h"
 #include "batchrules/layers/channel_norm_views.h"
@@ -87,25 +88,37 @@ Normalised<> group_norm(const Tensor& x, int64_t groups, const Tensor& weight, c
   return channel_norm({x, weight, bias}, groups, eps);
 }
 
+// That of the result of PyTorch's CPU kernel, which takes any dense images as they are.
+at::MemoryFormat batch_norm_format(const Tensor& x) {
+  if (x.is_contiguous()) return at::MemoryFormat::Contiguous;
+  const bool last = (x.dim() == 4 || x.dim() == 5) && x.movedim(1, -1).is_contiguous();
+  if (!last) return x.suggest_memory_format();
+  return x.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
+at::MemoryFormat group_norm_format(const Tensor& x) {
+  return x.is_cpu() ? x.suggest_memory_format() : at::MemoryFormat::Contiguous;
+}
+
 Normalised<> batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                         const Running& running, double eps) {
-  return with_running(x, weight, bias, running, eps, false);
+  Normalised<> results = with_running(x, weight, bias, running, eps, false);
+  if (x.is_cpu()) results.y = in_format(results.y, batch_norm_format(x));
+  return results;
 }
 
 Normalised<> instance_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                            const Running& running, double eps) {
   // PyTorch's makes x contiguous and keeps that, so x may be overwritten.
-  const bool copied = recording_levels({x, weight, bias}) != 0 && !x.is_contiguous();
-  return with_running(copied ? x.clone() : x, weight, bias, running, eps, true);
+  return with_running(x.contiguous(), weight, bias, running, eps, true);
 }
 
 Tensor group(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
              double eps) {
   if (x.sym_numel() == 0) Call::current().probe();  // Releases differ in which sizes may be 0.
   // As in PyTorch, it is the copy that is kept, so x may then be overwritten.
-  const bool dense =
-      x.is_contiguous() || ((x.dim() == 4 || x.dim() == 5) && x.movedim(1, -1).is_contiguous());
-  return group_norm(dense ? x : x.contiguous(), groups, weight, bias, eps).y;
+  const auto format = group_norm_format(x);
+  return in_format(group_norm(in_format(x, format), groups, weight, bias, eps).y, format);
 }
 
 template <auto norm>
@@ -123,7 +136,7 @@ std::optional<Normalised<>> native_group_norm(const Tensor& x, const Tensor& wei
   if (x.sym_numel() == 0) return std::nullopt;
   Normalised<> results =
       group_norm(x.reshape_symint({batch, channels, size}), groups, weight, bias, eps);
-  results.y = results.y.reshape_symint(x.sym_sizes());
+  results.y = in_format(results.y.reshape_symint(x.sym_sizes()), group_norm_format(x));
   // Here the statistics are differentiable too.
   if (current_level() > 1 || innermost_value(x).requires_grad()) {
     const Tensor rows = x.reshape_symint({batch, groups, channels / groups * size});

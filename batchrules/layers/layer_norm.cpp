@@ -3,6 +3,7 @@
 #include <cfloat>
 
 #include "batchrules/core/devices.h"
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/norm.h"
 #include "batchrules/layers/norm_changes.h"
@@ -217,7 +218,8 @@ std::optional<Tensor> rms_norm(const Tensor& x, const Shape& row, const Tensor& 
   const uint64_t kept =
       x.itemsize() < 4 ? 0 : recording_levels(x) & ~(recording_levels(weight) & 1);
   const bool copied = (recording_levels({x, weight}) & ~kept) != 0 && x.is_cpu();
-  return row_norm(copied ? x.clone() : x, row, weight, {}, false, eps.value_or(least)).y;
+  const Tensor y = row_norm(copied ? x.clone() : x, row, weight, {}, false, eps.value_or(least)).y;
+  return x.is_cpu() ? in_format(y, x.suggest_memory_format()) : y;
 }
 
 Normalised<> native_layer_norm(const Tensor& x, const Shape& row, const Tensor& weight,

@@ -1,5 +1,6 @@
 // PReLU, caught above autograd. PyTorch's derivative builds a slope gradient as large as the input.
 #include "batchrules/core/fused.h"
+#include "batchrules/core/result_layout.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/kernels/norm.h"
 #include "batchrules/layers/norm_formula.h"
@@ -90,7 +91,7 @@ Tensor prelu(const Tensor& x, const Tensor& slope) {
               "expected one slope, or one a channel");
   RULE_EXPECT(x.is_floating_point() && x.itemsize() > 1 && slope.scalar_type() == x.scalar_type(),
               "expected an input and slopes of one floating-point dtype");
-  return forward(x, slope.dim() == 1 ? slope : slope.unsqueeze(0))[0];
+  return laid_out_as(forward(x, slope.dim() == 1 ? slope : slope.unsqueeze(0))[0], x);
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ std::optional<Tensor> scatter_reduce(const Tensor& self, int64_t dim, const Tens
                                      const Tensor& source, const std::string& reduce,
                                      bool include_self) {
   if (!is_batched_product(self, index, source, reduce)) return std::nullopt;
-  return (include_self ? self : self.scatter(dim, index, 1)) *
+  return (include_self ? self.contiguous() : self.scatter(dim, index, 1)) *
          scattered_product(self, dim, index, source);
 }
 
