@@ -90,7 +90,9 @@ def _lookup(
     indices, rows = indices.reshape(len(indices), -1).long(), _tokens(grad)
     if by_frequency:
         rows = rows / _frequencies(indices)[:, :, None]
-    return [Lookup((indices + first).masked_fill_(indices == padding, -1), rows)]
+    if first or padding >= 0:
+        indices = (indices + first).masked_fill_(indices == padding, -1)
+    return [Lookup(indices, rows)]
 
 
 @_receives(
