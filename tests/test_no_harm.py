@@ -289,3 +289,36 @@ print(peak() - before)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert int(done.stdout) < 250
+
+
+WRITES = {
+    "a number": lambda y: y.mul_(2),
+    "an activation": F.leaky_relu_,
+    "a residual": lambda y: y.add_(y.sin()),
+    "a copy": lambda y: y.copy_(y.sin()),
+    "after a view has gone": lambda y: y.mul_(y[0].sum()),
+}
+
+
+@pytest.mark.parametrize("second", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_tangent_that_the_samples_share_may_be_written(name, second):
+    direction = randn(3, 4)
+
+    def pushed(f):
+        return lambda x: jvp(f, (x,), (direction,))[1]
+
+    f = pushed(lambda x: WRITES[name](x + 1).tanh())
+    f, batch = pushed(f) if second else f, randn(2, 3, 4)
+    assert_close(vmap(f)(batch), loop(f)(batch))
+
+
+def test_a_shared_tangent_is_not_parted_from_its_views():
+    def f(x):
+        y = x + 1
+        row = y[0]
+        return y.mul_(y.detach()) + row
+
+    direction = randn(3, 4)
+    with pytest.raises(RuntimeError, match="all samples share"):
+        vmap(lambda x: jvp(f, (x,), (direction,)))(randn(2, 3, 4))

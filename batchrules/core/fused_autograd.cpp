@@ -6,6 +6,7 @@
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "batchrules/core/releases.h"
+#include "batchrules/core/tangents.h"
 
 namespace batchrules {
 namespace {
@@ -194,17 +195,6 @@ void run_recorded(const Fused& op, const Tensors& inputs, Call& call) {
     const Tensor output = has(spec.keeps_outputs, i) ? call[i].toTensor() : Tensor();
     node->kept.emplace_back(output, /*is_output=*/i < spec.differentiable);
   }
-}
-
-// A tangent is written in place along with its output, so it must have room for all that has.
-void set_tangent(const Tensor& output, Tensor tangent) {
-  if (!output.defined() || !tangent.defined()) return;
-  tangent = cast(tangent, output.scalar_type());
-  if (tangent.sym_sizes() != output.sym_sizes() ||
-      (batch_levels(output) & ~batch_levels(tangent)) != 0) {
-    tangent = tangent + output.detach().new_zeros_symint(output.sym_sizes());
-  }
-  output._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
 }
 
 // Forward mode by the operator's own formula. Returns false, with the results in place of the

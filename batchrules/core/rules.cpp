@@ -9,6 +9,7 @@
 #include "batchrules/core/empty_batch.h"
 #include "batchrules/core/fused.h"
 #include "batchrules/core/result_layout.h"
+#include "batchrules/core/tangents.h"
 
 namespace batchrules {
 namespace {
@@ -73,7 +74,8 @@ class RuleKernel final : public c10::OperatorKernel {
   RuleKernel(const c10::OperatorHandle& op, Entry entry)
       : entry_(std::move(entry)),
         replaced_(replaced_kernel(op, key_of(entry_.kind))),
-        inherits_layout_(inherits_layout(op)) {}
+        inherits_layout_(inherits_layout(op)),
+        writes_self_(writes_self(op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     Call call(op, keys, *stack, replaced_ ? &*replaced_ : nullptr);
@@ -89,6 +91,7 @@ class RuleKernel final : public c10::OperatorKernel {
  private:
   void in_front(Call& call) const {
     if (mode_on(Mode::kNoRewrites)) return call.stock();
+    if (writes_self_) unshare_tangent(call[0].toTensor());
     if (!autocast_in_front(call)) run(call);
   }
 
@@ -123,7 +126,7 @@ class RuleKernel final : public c10::OperatorKernel {
 
   Entry entry_;
   std::optional<c10::SafeKernelFunction> replaced_;
-  bool inherits_layout_;
+  bool inherits_layout_, writes_self_;
 };
 
 // PyTorch's own rules get the same care for autocast and empty batches as ours. Its decompositions
@@ -140,6 +143,17 @@ void guard_stock_rules() {
       if (key != DispatchKey::FuncTorchBatched && !has_autocast_policy(*op)) continue;
       registry().entries.try_emplace({c10::toString(name), key_of(kind)}, Entry{kind, nullptr, ""});
     }
+  }
+}
+
+// Every write in place passes in_front, for the sake of its tangent.
+void guard_writes() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !writes_self(*op)) continue;
+    registry().entries.try_emplace({c10::toString(name), key_of(Kind::kRewrite)},
+                                   Entry{Kind::kRewrite, nullptr, ""});
   }
 }
 
@@ -202,6 +216,7 @@ void install_rules() {
     define(rules);
   }
   guard_stock_rules();
+  guard_writes();
   for (const auto& [name, handler] : registry().sparse) {
     const Entry alone{Kind::kSparse, nullptr, ""};
     registry().entries.try_emplace({name, key_of(alone.kind)}, alone).first->second.sparse =

@@ -1,0 +1,48 @@
+#include "batchrules/core/tangents.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include "batchrules/core/transforms.h"
+
+namespace batchrules {
+namespace {
+
+bool is_shared(const Tensor& tangent, const Tensor& tensor) {
+  return (batch_levels(tensor) & ~batch_levels(tangent)) != 0;
+}
+
+Tensor spread(const Tensor& tangent, const Tensor& tensor) {
+  return tangent + tensor.detach().new_zeros_symint(tensor.sym_sizes());
+}
+
+}  // namespace
+
+void set_tangent(const Tensor& tensor, Tensor tangent) {
+  if (!tensor.defined() || !tangent.defined()) return;
+  tangent = cast(tangent, tensor.scalar_type());
+  if (tangent.sym_sizes() != tensor.sym_sizes() || is_shared(tangent, tensor))
+    tangent = spread(tangent, tensor);
+  tensor._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+}
+
+bool writes_self(const c10::OperatorHandle& op) {
+  const auto& schema = op.schema();
+  return schema.name().starts_with("aten::") && schema.name().ends_with('_') &&
+         schema.is_mutable() && schema.is_mutable({c10::SchemaArgType::input, 0}) &&
+         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType &&
+         !op.hasTag(at::Tag::inplace_view);
+}
+
+void unshare_tangent(const Tensor& self) {
+  if (!innermost_is(Transform::kJvp) || self.is_view()) return;
+  const Tensor tangent = self._fw_grad(0);
+  if (!tangent.defined() || !is_shared(tangent, self)) return;
+  // The tangents of self's views are views of this one, and would miss a write to a copy. Views
+  // share a version counter.
+  if (tangent.use_count() > 2 || !tangent.unsafeGetTensorImpl()->version_counter().unique()) return;
+  const Tensor own = spread(tangent, self);
+  torch::autograd::impl::get_autograd_meta(self)->fw_grad_->reset(/*level=*/0);
+  set_tangent(self, own);
+}
+
+}  // namespace batchrules

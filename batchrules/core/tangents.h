@@ -1,0 +1,19 @@
+// Forward mode writes a tangent in place along with its tensor. That fails where the samples of a
+// vmap have a tensor each and share the tangent.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "batchrules/core/types.h"
+
+namespace batchrules {
+
+// Sets a new tensor's tangent, with room for all that the tensor has. Either may be absent.
+void set_tangent(const Tensor& tensor, Tensor tangent);
+
+// Whether the operator writes values to the tensor that is its first argument.
+bool writes_self(const c10::OperatorHandle& op);
+// Before such a write: gives each sample a copy of a shared tangent, if nothing else refers to it.
+void unshare_tangent(const Tensor& self);
+
+}  // namespace batchrules
