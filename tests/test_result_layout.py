@@ -86,6 +86,19 @@ def test_a_result_has_the_strides_of_the_loop(name, shape, path):
     assert compared > len(TRANSFORMS)
 
 
+@pytest.mark.parametrize("path", [nullcontext, batchrules.portable])
+@pytest.mark.parametrize("in_dim", [0, None])
+def test_an_ensemble_of_convolutions_keeps_the_channels_last(in_dim, path):
+    def f(weight, pixels):
+        return F.conv2d(pixels.permute(0, 3, 1, 2), weight).permute(0, 2, 3, 1).view(-1, 4)
+
+    weights, pixels = torch.randn(3, 4, 4, 3, 3), torch.randn(3, 2, 5, 6, 4)
+    pixels = pixels[0] if in_dim is None else pixels
+    with path():
+        found = vmap(f, (0, in_dim))(weights, pixels)
+    assert_close(found, loop(f, (0, in_dim))(weights, pixels), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["batch norm", "frozen batch norm", "instance norm"])
 def test_a_norm_of_a_transposed_sequence_can_be_flattened(name):
     def f(sequence):

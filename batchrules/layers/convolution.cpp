@@ -21,11 +21,11 @@ Tensor lanes_to_channels(const Tensor& images, const SymInt& lanes) {
   return without_pairing(groups);
 }
 
-// Contiguous, as the loop's samples are: users go on to view them.
-Tensor channels_to_lanes(const Tensor& images, const SymInt& lanes) {
-  return images.unflatten_symint(1, {lanes, images.sym_size(1) / lanes})
-      .transpose(0, 1)
-      .contiguous();
+// Dense, as the loop's samples are: users go on to view them.
+Tensor channels_to_lanes(const Tensor& images, const SymInt& lanes, bool interleaved = false) {
+  const Tensor all =
+      images.unflatten_symint(1, {lanes, images.sym_size(1) / lanes}).transpose(0, 1);
+  return interleaved ? all.movedim(2, -1).contiguous().movedim(-1, 2) : all.contiguous();
 }
 
 // As in the plain layer, results are channels-last if the input or the weight is.
@@ -55,10 +55,10 @@ Tensors convolve_folded(const Tensor& x, const Tensor& weight, const Tensor& bia
   const Tensor filters = without_pairing(expand_lanes(weight, lanes).flatten(0, 1));
   const Tensor shift = bias.defined() ? expand_lanes(bias, lanes).flatten() : bias;
   // One input for all lanes needs only more output channels.
-  if (x.sym_size(0) == 1 && options.window.groups == 1 && !options.transposed) {
-    return {channels_to_lanes(convolve(one_lane(x), filters, shift, 1), lanes)};
-  }
-  return {channels_to_lanes(convolve(lanes_to_channels(x, lanes), filters, shift, lanes), lanes)};
+  const bool widened = x.sym_size(0) == 1 && options.window.groups == 1 && !options.transposed;
+  const Tensor y = widened ? convolve(one_lane(x), filters, shift, 1)
+                           : convolve(lanes_to_channels(x, lanes), filters, shift, lanes);
+  return {channels_to_lanes(y, lanes, wants_interleaved(x, weight))};
 }
 
 // CUDA's depthwise kernels count in 32 bits, and so does cuDNN in the one image that groups make.
