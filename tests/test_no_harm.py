@@ -23,6 +23,10 @@ def assert_as_without(run):
     assert_close(run(), expected, rtol=1e-4, atol=1e-4)
 
 
+def along_ones(f):
+    return lambda x: jvp(f, (x,), (torch.ones_like(x),))[1]
+
+
 def first(result):
     return result[0] if isinstance(result, tuple) else result
 
@@ -111,6 +115,42 @@ def test_derivatives_of_a_bias_gradient_do_not_go_back_through_the_input(name):
     of_x, found = torch.autograd.grad(pushed.sum(), (x, direction), materialize_grads=True)
     assert not of_x.any()
     assert_close(found, torch.full((4,), seed.numel() / 4))
+
+
+NORMS = {
+    "layer": lambda x, weight, bias: F.layer_norm(x, (4,), weight, bias),
+    "group": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
+    "frozen": lambda x, weight, bias: F.batch_norm(x, torch.ones(4), torch.ones(4), weight, bias),
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("name", NORMS)
+def test_the_tangent_of_a_bias_does_not_lead_back_through_the_input(name, nested):
+    x, direction = randn(2, 3, 4, 4, requires_grad=True), randn(4, requires_grad=True)
+    weight, bias = randn(2, 4)
+
+    def f(x, bias):
+        x = x * 2
+        return NORMS[name](x.add_(F.gelu(x)), weight, bias)  # This gelu has lost its input.
+
+    def pushed(x):
+        if not nested:
+            return jvp(partial(f, x), (bias,), (direction,))[1]
+        along = lambda change: jvp(f, (x, bias), (torch.ones_like(x), change))[1]
+        return jvp(along, (bias,), (direction,))[1]
+
+    total = vmap(pushed)(x).sum()
+    of_x, found = torch.autograd.grad(total, (x, direction), materialize_grads=True)
+    assert not of_x.any()
+    assert_close(found, torch.full((4,), x.numel() / 4))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_forward_mode_twice_through_a_saturated_mish(inplace):
+    f = along_ones(along_ones(lambda x: F.mish(x * 1, inplace)))
+    batch = torch.tensor([[-100, 0.5], [100, -2]])
+    assert_close(vmap(f)(batch), loop(f)(batch.double()).float())
 
 
 def test_an_inner_vmap_of_one_sample_adds_to_a_tensor_that_it_does_not_batch():
@@ -311,6 +351,11 @@ def test_a_tangent_that_the_samples_share_may_be_written(name, second):
     f = pushed(lambda x: WRITES[name](x + 1).tanh())
     f, batch = pushed(f) if second else f, randn(2, 3, 4)
     assert_close(vmap(f)(batch), loop(f)(batch))
+
+
+def test_a_tangent_that_is_known_to_be_zero_may_be_written():
+    f, batch = along_ones(along_ones(lambda x: (x * 1).add_(x.sin()))), randn(3, 2)
+    assert_close(vmap(f)(batch), -batch.sin())
 
 
 def test_a_shared_tangent_is_not_parted_from_its_views():

@@ -206,7 +206,7 @@ bool push_tangents(const Fused& op, const Tensors& inputs, Call& call) {
   for (const auto& input : inputs) {
     const bool dual = autograd::isFwGradDefined(input);
     values.push_back(dual ? input._fw_primal(0) : input);
-    const bool moves = dual && !innermost_value(input._fw_grad(0))._is_zerotensor();
+    const bool moves = dual && !is_known_zero(input._fw_grad(0));
     tangents.push_back(moves ? input._fw_grad(0) : Tensor());
   }
   if (std::ranges::none_of(tangents, is_defined)) return true;

@@ -4,6 +4,7 @@
 
 #include "batchrules/core/empty_batch.h"
 #include "batchrules/core/overlap.h"
+#include "batchrules/core/tangents.h"
 
 namespace batchrules {
 namespace {
@@ -109,9 +110,7 @@ int64_t line_up(Operands& operands, int64_t rank) {
     agree &= operand.batched() && operand.batch_dim == place && operand.dim() == rank;
   }
   // Forward mode cannot bring a tangent that is known to be zero into another layout.
-  const auto is_zero = [](const auto& each) {
-    return innermost_value(each.value)._is_zerotensor();
-  };
+  const auto is_zero = [](const auto& each) { return is_known_zero(each.value); };
   if (agree && (place == 0 || std::ranges::none_of(operands, is_zero))) return *place;
   for (auto& operand : operands) operand.value = operand.aligned(rank);
   return 0;

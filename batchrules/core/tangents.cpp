@@ -17,6 +17,8 @@ Tensor spread(const Tensor& tangent, const Tensor& tensor) {
 
 }  // namespace
 
+bool is_known_zero(const Tensor& tensor) { return innermost_value(tensor)._is_zerotensor(); }
+
 void set_tangent(const Tensor& tensor, Tensor tangent) {
   if (!tensor.defined() || !tangent.defined()) return;
   tangent = cast(tangent, tensor.scalar_type());
@@ -36,7 +38,7 @@ bool writes_self(const c10::OperatorHandle& op) {
 void unshare_tangent(const Tensor& self) {
   if (!innermost_is(Transform::kJvp) || self.is_view()) return;
   const Tensor tangent = self._fw_grad(0);
-  if (!tangent.defined() || !is_shared(tangent, self)) return;
+  if (!tangent.defined() || !(is_shared(tangent, self) || is_known_zero(tangent))) return;
   // The tangents of self's views are views of this one, and would miss a write to a copy. Views
   // share a version counter.
   if (tangent.use_count() > 2 || !tangent.unsafeGetTensorImpl()->version_counter().unique()) return;

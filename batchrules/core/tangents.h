@@ -8,12 +8,16 @@
 
 namespace batchrules {
 
+// Forward mode stands such a tensor in for an absent tangent. It has no memory.
+bool is_known_zero(const Tensor& tensor);
+
 // Sets a new tensor's tangent, with room for all that the tensor has. Either may be absent.
 void set_tangent(const Tensor& tensor, Tensor tangent);
 
 // Whether the operator writes values to the tensor that is its first argument.
 bool writes_self(const c10::OperatorHandle& op);
-// Before such a write: gives each sample a copy of a shared tangent, if nothing else refers to it.
+// Before such a write: gives each sample a copy of a tangent that is shared or a known zero, if
+// nothing else refers to it.
 void unshare_tangent(const Tensor& self);
 
 }  // namespace batchrules

@@ -224,8 +224,8 @@ const Fused backward(
 bool is_frozen(const Context& saved) { return members<ChannelNorm>(saved.given).known_mean; }
 
 Tensors derivative(const Saved<ChannelNorm, Normalised>& saved) {
-  // As in PyTorch's group norm, the graph of the bias's gradient does not lead back to x.
-  const Tensor x = saved.needs.x || saved.needs.weight ? saved.inputs.x : saved.inputs.x.detach();
+  const Tensor x =
+      cut_off_unless(saved.needs.weight || (saved.needs.x && !is_frozen(saved)), saved.inputs.x);
   const NormPullback<> at{saved.grads.y, x, saved.outputs.mean, saved.outputs.rstd,
                           saved.inputs.weight};
   return saved.call(backward, at, saved.option<int64_t>("groups"), is_frozen(saved), saved.needs);
@@ -235,8 +235,9 @@ Tensors tangent(const Saved<ChannelNorm, Normalised>& saved) {
   const Affine<> change{kept_apart(saved.tangents.x, saved), saved.tangents.weight,
                         saved.tangents.bias};
   if (std::ranges::none_of(fields(change), &Tensor::defined)) return {Tensor()};
+  const bool reads_x = change.weight.defined() || (change.x.defined() && !is_frozen(saved));
   const NormPullback<> at{{},
-                          kept_apart(saved.inputs.x, saved),
+                          kept_apart(cut_off_unless(reads_x, saved.inputs.x), saved),
                           saved.outputs.mean,
                           saved.outputs.rstd,
                           saved.inputs.weight};

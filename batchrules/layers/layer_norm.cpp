@@ -160,13 +160,15 @@ const Fused backward(
      .tangent = [](const Context& saved) { return norm_backward_tangent(saved, changes); }});
 
 Tensors derivative(const Saved<Affine, Normalised>& saved) {
-  return saved.call(backward, saved.grads.y, saved.inputs.x, saved.outputs.mean, saved.outputs.rstd,
+  const Tensor x = cut_off_unless(saved.needs.x || saved.needs.weight, saved.inputs.x);
+  return saved.call(backward, saved.grads.y, x, saved.outputs.mean, saved.outputs.rstd,
                     saved.inputs.weight, saved.option<int64_t>("dims"), saved.needs);
 }
 
 Tensors tangent(const Saved<Affine, Normalised>& saved) {
+  const bool reads_x = saved.tangents.x.defined() || saved.tangents.weight.defined();
   const NormPullback<> at{{},
-                          kept_apart(saved.inputs.x, saved),
+                          kept_apart(cut_off_unless(reads_x, saved.inputs.x), saved),
                           saved.outputs.mean,
                           saved.outputs.rstd,
                           saved.inputs.weight};

@@ -1,6 +1,7 @@
 #include "batchrules/layers/linear.h"
 
 #include "batchrules/core/rules.h"
+#include "batchrules/core/tangents.h"
 #include "batchrules/kernels/product.h"
 #include "batchrules/layers/bilinear_layer.h"
 
@@ -152,8 +153,7 @@ Tensor lane_products(const Tensor& a, const Tensor& b) {
 }
 
 std::optional<Tensor> known_zeros(const Tensor& a, const Tensor& b, c10::SymIntArrayRef sizes) {
-  if (!innermost_value(a)._is_zerotensor() && !innermost_value(b)._is_zerotensor())
-    return std::nullopt;
+  if (!is_known_zero(a) && !is_known_zero(b)) return std::nullopt;
   // Batched as the product would be, since a tangent may be written in place later.
   return (a.new_zeros({}) + b.new_zeros({})).new_zeros_symint(sizes);
 }

@@ -39,12 +39,13 @@ NormChanges<> changes_by_formula(const Tensor& grad, const Tensor& x, const Stat
   const Tensor moved = dx.defined() ? projected(dx) : dx;
   NormChanges<> results;
   if (wanted.y) {
-    Tensor y =
-        change.weight.defined() ? scale_and_shift(normal, change.weight, change.bias) : change.bias;
-    y = dx.defined()              ? scale_and_shift(moved, weight, y)
-        : change.weight.defined() ? y
-                                  : y + at::zeros_like(normal);
-    results.y = cast(y, x.scalar_type());
+    // The tangent of a fused multiply-add leads back to its factors, even where they have none.
+    const bool apart = change.bias.defined() && !is_constant(change.bias);
+    Tensor y = apart ? Tensor() : change.bias;
+    if (change.weight.defined()) y = scale_and_shift(normal, change.weight, y);
+    if (dx.defined()) y = scale_and_shift(moved, weight, y);
+    if (!dx.defined() && !change.weight.defined()) y = sum_of(y, at::zeros_like(normal));
+    results.y = cast(apart ? y + change.bias : y, x.scalar_type());
   }
   if (wanted.weight) results.weight = seed * moved;
   if (!wanted.x) return results;

@@ -42,6 +42,10 @@ inline Tensor kept_apart(const Tensor& tensor, const Context& saved) {
   return kept && tensor.defined() ? tensor.clone() : tensor;
 }
 
+// A result that does not depend on x must not lead a later derivative back through it: what made x
+// may have been overwritten.
+inline Tensor cut_off_unless(bool is_read, const Tensor& x) { return is_read ? x : x.detach(); }
+
 // With no dimensions to sum, at::sum would sum them all.
 inline Tensor sum_over(const Tensor& tensor, const Dims& dims, ScalarType dtype) {
   return dims.empty() ? tensor.to(dtype, false, /*copy=*/true) : tensor.sum(dims, false, dtype);

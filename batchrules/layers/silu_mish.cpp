@@ -84,8 +84,10 @@ const Fused forward({.name = "silu_mish",
                      .derivative = Fused::derived<derivative>,
                      .tangent = Fused::derived<tangent>});
 
+// Forward mode takes those formulas too, and the tangent of Mish's overflows.
 bool is_recorded(const Tensor& x) {
-  return x.is_floating_point() && x.requires_grad() && at::GradMode::is_enabled();
+  return x.is_floating_point() && at::GradMode::is_enabled() &&
+         (x.requires_grad() || x._fw_grad(0).defined());
 }
 
 template <bool mish>
