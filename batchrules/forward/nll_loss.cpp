@@ -17,7 +17,8 @@ Tensor losses_of(const Batched& self, const ClassLoss& loss) {
   }
   if (by_rows) {
     Tensor scores = self.dim() == 1 ? self.expanded() : self.folded();
-    if (image) scores = scores.contiguous();  // The kernel's derivative takes no other layout.
+    // The kernel's derivatives take no other layout. Flattening gives it to their seeds too.
+    if (image) scores = scores.contiguous().flatten().view_as(scores);
     const auto kernel = image ? at::nll_loss2d_forward_symint : at::nll_loss_forward_symint;
     const auto folded = kernel(scores, loss.targets.flatten(0, 1), weight, none, loss.ignore_index);
     return std::get<0>(folded).view_as(loss.targets);
