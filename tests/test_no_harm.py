@@ -153,6 +153,16 @@ def test_forward_mode_twice_through_a_saturated_mish(inplace):
     assert_close(vmap(f)(batch), loop(f)(batch.double()).float())
 
 
+def test_an_input_may_be_overwritten_before_its_second_tangent_is_differentiated():
+    def f(x):
+        x = x * 2
+        return x.add_(F.silu(x))
+
+    x, direction = randn(3), randn(3, requires_grad=True)
+    twice = lambda: jvp(along_ones(f), (x,), (direction,))[1]
+    assert_as_without(lambda: torch.autograd.grad(twice().sum(), direction))
+
+
 def test_an_inner_vmap_of_one_sample_adds_to_a_tensor_that_it_does_not_batch():
     f = lambda x, y: x.clone().add_(y)
     x, y = randn(3, 4), randn(3, 2, 4)
@@ -188,7 +198,19 @@ def test_a_third_derivative_of_an_image_loss_by_a_strided_seed():
     assert_close(run(vmap, strided), run(loop, strided.contiguous()))
 
 
-@pytest.mark.parametrize("name", ["layer norm", "instance norm", "prelu"])
+def test_a_third_derivative_of_an_image_loss_with_the_batch_last():
+    x, seed = randn(1, 3, 4, 2, requires_grad=True), randn(1, 3, 4, 2)
+    labels = torch.randint(3, (1, 4))
+
+    def run():
+        pulled = grad(lambda x: vmap(F.cross_entropy, (3, None))(x, labels).sin().sum())(x)
+        (twice,) = torch.autograd.grad(pulled, x, seed, create_graph=True)
+        return torch.autograd.grad(twice.square().sum(), x)
+
+    assert_as_without(run)
+
+
+@pytest.mark.parametrize("name", ["layer norm", "instance norm", "prelu", "silu"])
 def test_an_input_may_be_overwritten_before_its_tangent_is_differentiated(name):
     layer = LAYERS[name]()
 

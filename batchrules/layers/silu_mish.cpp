@@ -4,6 +4,7 @@
 
 #include "batchrules/core/fused.h"
 #include "batchrules/core/rules.h"
+#include "batchrules/layers/norm_formula.h"
 
 namespace batchrules {
 
@@ -74,7 +75,8 @@ Tensors derivative(const Saved<Input>& saved) {
 }
 
 Tensors tangent(const Saved<Input>& saved) {
-  return saved.call(backward, saved.tangents.x, saved.inputs.x, saved.option<bool>("mish"));
+  return saved.call(backward, kept_apart(saved.tangents.x, saved),
+                    kept_apart(saved.inputs.x, saved), saved.option<bool>("mish"));
 }
 
 const Fused forward({.name = "silu_mish",
@@ -93,7 +95,8 @@ bool is_recorded(const Tensor& x) {
 template <bool mish>
 std::optional<Tensor> activate(const Tensor& x) {
   if (!is_recorded(x)) return std::nullopt;
-  return forward(x, mish)[0];
+  // A tangent's own tangent may be recorded unseen, and PyTorch's formula would not keep x for it.
+  return forward(count_transforms(Transform::kJvp) > 1 ? x.clone() : x, mish)[0];
 }
 
 // Autograd would copy x too, to keep it for the derivative.
