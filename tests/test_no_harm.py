@@ -159,7 +159,8 @@ def test_an_input_may_be_overwritten_before_its_second_tangent_is_differentiated
         return x.add_(F.silu(x))
 
     x, direction = randn(3), randn(3, requires_grad=True)
-    twice = lambda: jvp(along_ones(f), (x,), (direction,))[1]
+    along = lambda change: jvp(f, (x,), (change,))[1]
+    twice = lambda: jvp(along, (torch.ones(3),), (direction,))[1]
     assert_as_without(lambda: torch.autograd.grad(twice().sum(), direction))
 
 
