@@ -45,6 +45,16 @@ def test_products_in_every_layout(sizes, left, right):
     assert_rounded_once(product(a, b, bias), a, b, bias)
 
 
+@pytest.mark.parametrize("sizes", [(8, 8, 8), (9, 5, 13), (11, 64, 17), (30, 3, 32), (24, 40, 40)])
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_many_small_products_in_every_layout(sizes, left, right):
+    rows, depth, columns = sizes
+    a = LAYOUTS[left](torch.randn(70, rows, depth))
+    b, bias = LAYOUTS[right](torch.randn(70, depth, columns)), torch.randn(70, columns)
+    assert_rounded_once(vmap(F.linear)(a, b.mT, bias), a, b, bias[:, None])
+
+
 def test_a_product_with_a_permutation_is_exact():
     a, order = torch.randn(300, 256) * torch.logspace(-6, 6, 256), torch.randperm(256)
     assert torch.equal(product(a, torch.eye(256)[:, order]), a[:, order])

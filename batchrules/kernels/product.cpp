@@ -39,6 +39,16 @@ bool product_pays(const Tensor& a, const Tensor& b) {
   const int64_t rows = a.size(1) * (shared ? a.size(0) : 1);
   const bool dear = !shared && (b.stride(2) != 1 || depth > 384 || columns < 8);
   if (rows < (dear ? 8 : 4) && (!shared || depth * columns > 2048)) return false;
+  // MKL takes a stack of dense matrices in one call. On Intel's processors that costs less for each
+  // than setting up our tiles, which matters up to about 48 x 48 x 48.
+  const auto is_stack = [](const Tensor& t) {
+    return t.size(0) >= 64 && (t.is_contiguous() || t.mT().is_contiguous());
+  };
+  if (simd::is_intel() && rows * depth * columns <= 48 * 48 * 48 &&
+      !simd::is_small_product(rows, depth, columns, vector_floats()) && is_stack(a) &&
+      is_stack(b)) {
+    return false;
+  }
   // Vectors run over the columns, and a tile has a fixed cost.
   return (columns >= 4 || depth <= 16) && depth * columns > (shared ? 256 : 16);
 }

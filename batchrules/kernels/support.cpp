@@ -48,10 +48,18 @@ bool has_matrix_unit() {
   return granted;
 }
 
+bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 bool outgrows_cache(int64_t floats) {
 #ifdef __x86_64__
   // A Xeon's core writes no faster to the level 3 cache than to memory.
-  static const bool xeon = __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f");
+  static const bool xeon = is_intel() && __builtin_cpu_supports("avx512f");
   if (xeon) return floats >= 1 << 19;
 #endif
   return floats >= 3 << 20;

@@ -44,6 +44,45 @@ void outer_products(const Product& p) {
   });
 }
 
+// For many products whose tiles would cost more to set up than to run. b is read where it lies.
+template <int Vectors>
+void small_products(const Product& p) {
+  constexpr int kRows = 4;
+  parallel_for(p.lanes, p.rows * p.depth * Vectors, [&](int64_t begin, int64_t end) {
+    const int64_t rows = p.rows, depth = p.depth, columns = p.columns;
+    const Scratch<float> upright(depth * pitch_of(columns));
+    Part parts[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) parts[v] = first<float>(columns - v * kFloats);
+    for (int64_t lane = begin; lane < end; ++lane) {
+      Matrix a = in_lane(p.a, lane), b = in_lane(p.b, lane);
+      if (b.column_stride != 1) {
+        pack(b, depth, columns, upright, pitch_of(columns));
+        b = {upright, pitch_of(columns), 1};
+      }
+      for (int64_t top = 0; top < rows; top += kRows) {
+        Floats sums[kRows][Vectors]{};
+        const float* lefts[kRows];  // The last row is repeated to fill them.
+        UNROLL for (int r = 0; r < kRows; ++r) lefts[r] =
+            a.from(smaller(top + r, rows - 1), 0).data;
+        for (int64_t k = 0; k < depth; ++k) {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            const Floats right = load(b.from(k, 0).data + v * kFloats, parts[v]);
+            UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] +=
+                lefts[r][k * a.column_stride] * right;
+          }
+        }
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          const Floats bias = p.bias.data ? load(p.bias[lane] + v * kFloats, parts[v]) : Floats{};
+          float* c = p.c + (lane * rows + top) * columns + v * kFloats;
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            if (top + r < rows) store(c + r * columns, sums[r][v] + bias, parts[v]);
+          }
+        }
+      }
+    }
+  });
+}
+
 Blocks blocks_of(const Product& p, int64_t packed_floats, int64_t unit) {
   const int64_t depth = even_block(p.depth, kDepth, unit), panel = larger(kPanel, unit);
   int64_t width = even_block(p.columns, packed_floats / depth / panel * panel, panel),
@@ -191,6 +230,9 @@ template <>
 void solve(const Product& p) {
   if (p.depth == 1 && p.b.column_stride == 1 && !p.bias.data && !p.scales && !p.accumulate)
     return outer_products(p);
+  if (p.lanes > 1 && is_small_product(p.rows, p.depth, p.columns, kFloats) && !p.scales &&
+      !p.accumulate)
+    return p.columns <= kFloats ? small_products<1>(p) : small_products<2>(p);
   // Each copied number has to save many multiply-adds.
   if (p.lanes == 1 && smaller(p.rows, smaller(p.depth, p.columns)) >= 64) {
     if (p.a.column_stride == 1 && !p.accumulate) return multiply_without_zero_rows(p);

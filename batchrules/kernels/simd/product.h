@@ -14,4 +14,9 @@ struct Product {
   bool accumulate = false;        // Add to c, with no bias.
 };
 
+// These have a loop of their own, with no cost for each lane. A vector has so many `floats`.
+constexpr bool is_small_product(int64_t rows, int64_t depth, int64_t columns, int64_t floats) {
+  return columns <= 2 * floats && depth <= 64 && rows * depth <= 1024;
+}
+
 }  // namespace batchrules::simd

@@ -17,7 +17,8 @@ class OnVectors {
  public:
   OnVectors(const Product& p, Blocks blocks, bool may_stream)
       : shallow_(blocks.depth < 32),
-        streamed_(shallow_ && may_stream && outgrows_cache(p.lanes * p.rows * p.columns)),
+        streamed_(shallow_ && may_stream && blocks.width >= 4 * kLine &&
+                  outgrows_cache(p.lanes * p.rows * p.columns)),
         turned_(!shallow_ && p.a.column_stride > 1),
         pitch_(pitch_of(blocks.depth)),
         packed_(blocks.depth * pitch_of(blocks.width)),
@@ -48,7 +49,8 @@ class OnVectors {
   }
 
  private:
-  // A shallow product is bound by its writes, which short strips keep in order.
+  // A shallow product is bound by its writes, which short strips keep in order. Only whole
+  // cache lines are streamed, and a short row has few.
   const bool shallow_, streamed_;
   // Each step along a transposed a is another cache line, so its strips are copied upright.
   const bool turned_;

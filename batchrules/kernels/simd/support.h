@@ -11,6 +11,7 @@ namespace batchrules::simd {
 enum class Path { kBaseline, kAvx2, kAvx512 };
 // PyTorch's choice, which ATEN_CPU_CAPABILITY overrides.
 Path path();
+bool is_intel();
 // Whether the AVX-512 path may use AMX. The first call asks the operating system for it.
 bool has_matrix_unit();
 
