@@ -376,6 +376,30 @@ def test_a_tangent_that_the_samples_share_may_be_written(name, second):
     assert_close(vmap(f)(batch), loop(f)(batch))
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_a_second_tangent_that_comes_from_a_bias_alone_may_be_written(name):
+    weight, bias, direction, change = randn(4, 4)
+
+    def f(x):
+        written = lambda bias: NORMS[name](x, weight, bias).mul_(2).tanh()
+        return jvp(lambda along: jvp(written, (bias,), (along,))[1], (direction,), (change,))[1]
+
+    batch = randn(2, 3, 4, 4)
+    assert_close(vmap(f)(batch), loop(f)(batch))
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_of_what_is_linear_may_be_written_under_two_jvps(name):
+    (weight, bias), direction, batch = randn(2, 4), randn(3, 4, 4), randn(2, 3, 4, 4)
+    pushed = lambda f: lambda x: jvp(f, (x,), (direction,))[1]
+
+    def second(scale):
+        return vmap(pushed(pushed(lambda x: scale(NORMS[name](x * 2, weight, bias), 2).tanh())))
+
+    # Not against the loop, whose second tangent of layer norm is wrong.
+    assert_close(second(torch.Tensor.mul_)(batch), second(torch.mul)(batch))
+
+
 def test_a_tangent_that_is_known_to_be_zero_may_be_written():
     f, batch = along_ones(along_ones(lambda x: (x * 1).add_(x.sin()))), randn(3, 2)
     assert_close(vmap(f)(batch), -batch.sin())

@@ -197,6 +197,10 @@ void run_recorded(const Fused& op, const Tensors& inputs, Call& call) {
   }
 }
 
+bool moves(const Tensor& input) {
+  return autograd::isFwGradDefined(input) && !is_known_zero(input._fw_grad(0));
+}
+
 // Forward mode by the operator's own formula. Returns false, with the results in place of the
 // arguments, if that has none for these tangents.
 bool push_tangents(const Fused& op, const Tensors& inputs, Call& call) {
@@ -204,12 +208,9 @@ bool push_tangents(const Fused& op, const Tensors& inputs, Call& call) {
   run_recorded(op, inputs, call);
   Tensors values, tangents;
   for (const auto& input : inputs) {
-    const bool dual = autograd::isFwGradDefined(input);
-    values.push_back(dual ? input._fw_primal(0) : input);
-    const bool moves = dual && !is_known_zero(input._fw_grad(0));
-    tangents.push_back(moves ? input._fw_grad(0) : Tensor());
+    values.push_back(autograd::isFwGradDefined(input) ? input._fw_primal(0) : input);
+    tangents.push_back(moves(input) ? input._fw_grad(0) : Tensor());
   }
-  if (std::ranges::none_of(tangents, is_defined)) return true;
   for (const auto& output : call.values()) values.push_back(adapter::from_value<Tensor>(output));
   Context context = invocation.context(values, 0);
   context.tangent_list = std::move(tangents);
@@ -225,8 +226,7 @@ void record_fused(const Fused& op, Call& call) {
   for (const auto& argument : call.values().first(op.tensor_count())) {
     inputs.push_back(adapter::from_value<Tensor>(argument));
   }
-  const auto is_dual = [](const Tensor& input) { return autograd::isFwGradDefined(input); };
-  if (std::ranges::none_of(inputs, is_dual)) return run_recorded(op, inputs, call);
+  if (std::ranges::none_of(inputs, moves)) return run_recorded(op, inputs, call);
   const Stack arguments(call.values().begin(), call.values().end());
   if (op.definition().tangent && push_tangents(op, inputs, call)) return;
   const Tensors results = op.primitive(arguments);

@@ -45,7 +45,12 @@ NormChanges<> changes_by_formula(const Tensor& grad, const Tensor& x, const Stat
     if (change.weight.defined()) y = scale_and_shift(normal, change.weight, y);
     if (dx.defined()) y = scale_and_shift(moved, weight, y);
     if (!dx.defined() && !change.weight.defined()) y = sum_of(y, at::zeros_like(normal));
-    results.y = cast(apart ? y + change.bias : y, x.scalar_type());
+    if (apart) {
+      // The result's tangent may be written in place, so samples must not share it.
+      const bool moves = change.bias._fw_grad(0).defined();
+      y = y + (moves ? change.bias * normal.new_ones({}) : change.bias);
+    }
+    results.y = cast(y, x.scalar_type());
   }
   if (wanted.weight) results.weight = seed * moved;
   if (!wanted.x) return results;
