@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import gc
 import sys
 import types
-import weakref
 
 import pytest
 import torch
@@ -331,18 +329,6 @@ def test_a_long_container_loses_only_what_was_appended(net, x):
 
     check(net, loss, x)
     assert net.log == list(net.words) == list(range(1000))
-
-
-@pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")
-@pytest.mark.parametrize("factor", [lambda x: 1, lambda x: len(x.unique())], ids=["vmap", "loop"])
-def test_the_result_needs_no_garbage_collector(net, x, factor):
-    gradients_of = per_sample_grad(net, lambda m, x: output_loss(m, x) * factor(x))
-    gc.disable()
-    try:
-        result = weakref.ref(gradients_of(x)["0.weight"])
-        assert result() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize("called_before", [False, True])

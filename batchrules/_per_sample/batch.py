@@ -135,7 +135,8 @@ def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], A
     if isinstance(value, list):
         return dict(enumerate(value)), lambda children: _updated(value, children, list.__setitem__)
     if not isinstance(value, Size) and not pytree.tree_is_leaf(value):
-        leaves, spec = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
+        root = id(value)  # tree_flatten leaves `is_leaf` in a cycle, so that must hold no tensor.
+        leaves, spec = pytree.tree_flatten(value, is_leaf=lambda node: id(node) != root)
         return dict(enumerate(leaves)), lambda children: spec.unflatten(list(children.values()))
     return {}, lambda _: value
 

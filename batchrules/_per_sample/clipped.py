@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from batchrules._per_sample.batch import Rows
 from batchrules._per_sample.gathered import Gathered, gradients_in
+from batchrules._per_sample.model import Model
 from batchrules._per_sample.problem import Part
 from batchrules._per_sample.runner import Runner, check_chunk_size, chunks
 from batchrules._per_sample.scheduler import Job
@@ -59,14 +60,17 @@ class _Column:
 
 
 class _Clipper:
-    """The consumer. It clips each part as it comes, and keeps nothing of it but the sum."""
+    """The consumer. It clips each part as it comes, and keeps nothing of it but the sum.
+
+    It must not keep the job, which keeps it: the sum would live until a garbage collection.
+    """
 
     factored = True
 
-    def __init__(self, job: Job, max_norm: float, grouped: bool) -> None:
-        self._terms = _Terms(job.problem.model.parameters, max_norm, grouped)
-        self._job = job
-        self.layouts = list(map(Layout.of, job.problem.model.parameters))
+    def __init__(self, model: Model, max_norm: float, grouped: bool) -> None:
+        self._terms = _Terms(model.parameters, max_norm, grouped)
+        self._names = model.names
+        self.layouts = list(map(Layout.of, model.parameters))
         self._devices = {layout.device.type for layout in self.layouts}
         self._sum = ClippedSum(self.layouts, max_norm)
         self._norms, self._losses = _Column(), _Column()
@@ -76,10 +80,10 @@ class _Clipper:
         with arithmetic.plain(*self._devices):
             self._norms.add(rows, self._sum.add(gradients_in(part, self.layouts)))
 
-    def add_groups(self, groups: dict[int, list[int]]) -> None:
+    def add_groups(self, job: Job, groups: dict[int, list[int]]) -> None:
         """The rows of whole groups, by their numbers. They run as one chunk."""
         gathered = Gathered(self.layouts)
-        self._job.run(sorted(row for rows in groups.values() for row in rows), gathered)
+        job.run(sorted(row for rows in groups.values() for row in rows), gathered)
         gradients, losses = gathered.finish()
         self._losses.add(gathered.rows, losses)
         place = {row: i for i, row in enumerate(gathered.rows)}
@@ -93,17 +97,17 @@ class _Clipper:
                 ]
                 self._norms.add(numbers, self._sum.add(merged))
 
-    def add_large_group(self, number: int, rows: list[int], chunk_size: int) -> None:
+    def add_large_group(self, job: Job, number: int, rows: list[int], chunk_size: int) -> None:
         """Its gradient is summed chunk by chunk, and so formed once."""
         total = _Total(self.layouts, self._losses)
         for start in range(0, len(rows), chunk_size):
-            self._job.run(rows[start : start + chunk_size], total)
+            job.run(rows[start : start + chunk_size], total)
         with arithmetic.plain(*self._devices):
             self._norms.add([number], self._sum.add(total.finish()))
 
     def finish(self) -> ClippedGradients:
         dtype, empty = gradient.widest(self.layouts), self.layouts[0].zeros(0)
-        sums = dict(zip(self._job.problem.model.names, self._sum.finish()))
+        sums = dict(zip(self._names, self._sum.finish()))
         return ClippedGradients(
             sums, self._norms.finish(empty).to(dtype), self._losses.finish(empty), self._terms
         )
@@ -203,16 +207,17 @@ def clipped_grad(
             )
         ids = None if group_by is None else kwargs.pop(group_by)
         with runner.job(args, kwargs) as job:
-            clipper, size = _Clipper(job, float(max_norm), ids is not None), job.problem.batch.size
+            clipper = _Clipper(job.problem.model, float(max_norm), ids is not None)
+            size = job.problem.batch.size
             if group_by is None:
                 for chunk in chunks(size, chunk_size):
                     job.run(chunk, clipper)
                 return clipper.finish()
             groups, most = dict(enumerate(_groups(ids, group_by, size))), chunk_size or size
             for number in [number for number, rows in groups.items() if len(rows) > most]:
-                clipper.add_large_group(number, groups.pop(number), most)
+                clipper.add_large_group(job, number, groups.pop(number), most)
             for some in _packed(groups, most):
-                clipper.add_groups(some)
+                clipper.add_groups(job, some)
             return clipper.finish()
 
     return clipped
