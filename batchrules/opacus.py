@@ -140,14 +140,21 @@ class _Optimizer(DPOptimizer):
 
 class _DistributedOptimizer(_Optimizer, DistributedDPOptimizer):
     def reduce_gradients(self) -> None:
-        """In one exchange, where Opacus has one for each parameter."""
+        """In one exchange, where Opacus has one for each parameter.
+
+        The gradients become views of what was sent. Were Gloo's thread its last owner, that
+        thread would need the GIL to free it, which aborts a Python that is exiting.
+        """
         gradients = [parameter.grad for parameter in self.params]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         torch.distributed.all_reduce(flat)
         if self.loss_reduction == "mean":
             flat /= self.world_size
-        for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients])):
-            gradient.copy_(total.view_as(gradient))
+        totals = flat.split([gradient.numel() for gradient in gradients])
+        for parameter, gradient, total in zip(self.params, gradients, totals):
+            alike = gradient.dtype == flat.dtype and gradient.is_contiguous()
+            total = total.view_as(gradient)
+            parameter.grad = total if alike else gradient.copy_(total)
 
 
 class PrivacyEngine(opacus.PrivacyEngine):

@@ -6,6 +6,7 @@ Each rank sums the clipped gradients of its own samples, and rank 0 alone adds n
 then all-reduces once a step.
 """
 
+import gc
 import os
 
 import torch
@@ -24,4 +25,5 @@ if __name__ == "__main__":
     try:
         train(arguments, device, dist.get_rank())
     finally:
+        gc.collect()  # DistributedDataParallel is in a cycle, and would keep the group's threads.
         dist.destroy_process_group()

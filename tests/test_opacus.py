@@ -1,9 +1,12 @@
 """batchrules.opacus gives Opacus's own update, epsilon and checkpoints."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
@@ -190,3 +193,43 @@ def test_a_model_with_hooks_is_told_what_to_do(model, data):
     with pytest.raises(ValueError, match="Opacus's hooks"):
         private(PrivacyEngine(), hooked, data)
     assert clipped_grad(hooked.to_standard_module(), loss, BOUND)(*batch).norms.shape == (2,)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    gc.collect()
+    dist.destroy_process_group()
+
+
+class Mixed(nn.Module):
+    """Its parameters differ in layout and dtype."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+        self.head = nn.Linear(12, 3, dtype=dtype)
+
+    def forward(self, x):
+        return self.head(self.conv(x).flatten(1).to(self.head.weight.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_exchanged_tensor_lives_as_long_as_the_gradients(one_rank, monkeypatch, dtype):
+    """Were Gloo's thread its last owner, that thread could abort the process at exit."""
+    alone = Mixed(dtype)
+    model, batch = copy.deepcopy(alone), (torch.randn(4, 2, 3, 3), torch.tensor([0, 1, 2, 0]))
+    sent = []
+    for net, wrapped in [(alone, alone), (model, nn.parallel.DistributedDataParallel(model))]:
+        _, optimizer, _ = private(PrivacyEngine(), wrapped, list(zip(*batch)))
+        monkeypatch.setattr(dist, "all_reduce", lambda flat: sent.append(weakref.ref(flat)))
+        optimizer.accumulate(clipped_grad(net, loss, BOUND)(*batch))
+        optimizer.step()
+    [flat] = sent
+    assert flat() is not None
+    for ours, expected in zip(model.parameters(), alone.parameters()):
+        torch.testing.assert_close(ours.grad, expected.grad, rtol=0, atol=0, check_stride=True)
+    optimizer.zero_grad(set_to_none=True)
+    assert flat() is None
