@@ -82,6 +82,14 @@ struct Context {
   Tensors tangent_list = {};
 };
 
+// For a tangent formula. PyTorch's keep only tensors of their own for a backward pass through the
+// tangent, so x and its tangent may be overwritten.
+inline Tensor kept_apart(const Tensor& tensor, const Context& saved) {
+  const bool kept =
+      (recording_levels(saved.input_list) | recording_levels(saved.tangent_list)) != 0;
+  return kept && tensor.defined() ? tensor.clone() : tensor;
+}
+
 template <template <class> class Inputs, template <class> class Outputs = Output>
 struct Saved : Context {
   Saved(const Context& context) : Context(context) {}

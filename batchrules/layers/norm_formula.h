@@ -34,14 +34,6 @@ Tensor centred_like(const Tensor& change, const Statistics& statistics, const Di
 Tensor pull_back_standardise(const Tensor& grad, const Tensor& normal, const Statistics& statistics,
                              const Dims& dims);
 
-// For a tangent formula. PyTorch's keep only tensors of their own for a backward pass through the
-// tangent, so x and its tangent may be overwritten.
-inline Tensor kept_apart(const Tensor& tensor, const Context& saved) {
-  const bool kept =
-      (recording_levels(saved.input_list) | recording_levels(saved.tangent_list)) != 0;
-  return kept && tensor.defined() ? tensor.clone() : tensor;
-}
-
 // A result that does not depend on x must not lead a later derivative back through it: what made x
 // may have been overwritten.
 inline Tensor cut_off_unless(bool is_read, const Tensor& x) { return is_read ? x : x.detach(); }

@@ -4,7 +4,6 @@
 
 #include "batchrules/core/fused.h"
 #include "batchrules/core/rules.h"
-#include "batchrules/layers/norm_formula.h"
 
 namespace batchrules {
 
