@@ -400,6 +400,31 @@ def test_a_norm_of_what_is_linear_may_be_written_under_two_jvps(name):
     assert_close(second(torch.Tensor.mul_)(batch), second(torch.mul)(batch))
 
 
+CONVOLUTIONS = {
+    "1d": lambda x, w, b: F.conv1d(x[:, 0], w[:, :, 0], b),
+    "2d": F.conv2d,
+    "3d": lambda x, w, b: F.conv3d(x[..., None], w[..., None], b),
+    "same": partial(F.conv2d, padding="same"),
+    "transposed": F.conv_transpose2d,
+    "one image": lambda x, w, b: F.conv2d(x[0], w, b),
+    "channels last": lambda x, w, b: F.conv2d(x.movedim(-1, 1), w, b),
+}
+
+
+@pytest.mark.parametrize("written", [lambda y: y, lambda y: y[1:]], ids=["whole", "view"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_whose_bias_alone_is_batched_may_be_written(name, written):
+    (x, direction), weight, biases = randn(2, 2, 4, 4, 4), randn(4, 4, 3, 3) / 6, randn(4, 3)
+
+    def layer(x, bias):
+        y = CONVOLUTIONS[name](x, weight, bias)
+        written(y).mul_(2)
+        return y.tanh()
+
+    f = lambda bias: jvp(lambda x: layer(x, bias), (x,), (direction,))[1]
+    assert_close(vmap(f, 1)(biases), loop(f)(biases.T))
+
+
 def test_a_tangent_that_is_known_to_be_zero_may_be_written():
     f, batch = along_ones(along_ones(lambda x: (x * 1).add_(x.sin()))), randn(3, 2)
     assert_close(vmap(f)(batch), -batch.sin())

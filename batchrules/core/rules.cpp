@@ -75,7 +75,8 @@ class RuleKernel final : public c10::OperatorKernel {
       : entry_(std::move(entry)),
         replaced_(replaced_kernel(op, key_of(entry_.kind))),
         inherits_layout_(inherits_layout(op)),
-        writes_self_(writes_self(op)) {}
+        writes_self_(writes_self(op)),
+        convolves_(convolves(op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     Call call(op, keys, *stack, replaced_ ? &*replaced_ : nullptr);
@@ -91,6 +92,10 @@ class RuleKernel final : public c10::OperatorKernel {
  private:
   void in_front(Call& call) const {
     if (mode_on(Mode::kNoRewrites)) return call.stock();
+    if (convolves_) {  // Its autocast policy is applied at the vmap level.
+      call.stock();
+      return unshare_new_tangent(call[0].toTensor());
+    }
     if (writes_self_) unshare_tangent(call[0].toTensor());
     if (!autocast_in_front(call)) run(call);
   }
@@ -126,7 +131,7 @@ class RuleKernel final : public c10::OperatorKernel {
 
   Entry entry_;
   std::optional<c10::SafeKernelFunction> replaced_;
-  bool inherits_layout_, writes_self_;
+  bool inherits_layout_, writes_self_, convolves_;
 };
 
 // PyTorch's own rules get the same care for autocast and empty batches as ours. Its decompositions
@@ -146,12 +151,12 @@ void guard_stock_rules() {
   }
 }
 
-// Every write in place passes in_front, for the sake of its tangent.
-void guard_writes() {
+// Writes in place and convolutions pass in_front, for the sake of their tangents.
+void guard_tangents() {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (!op || !writes_self(*op)) continue;
+    if (!op || !(writes_self(*op) || convolves(*op))) continue;
     registry().entries.try_emplace({c10::toString(name), key_of(Kind::kRewrite)},
                                    Entry{Kind::kRewrite, nullptr, ""});
   }
@@ -216,7 +221,7 @@ void install_rules() {
     define(rules);
   }
   guard_stock_rules();
-  guard_writes();
+  guard_tangents();
   for (const auto& [name, handler] : registry().sparse) {
     const Entry alone{Kind::kSparse, nullptr, ""};
     registry().entries.try_emplace({name, key_of(alone.kind)}, alone).first->second.sparse =

@@ -15,6 +15,11 @@ Tensor spread(const Tensor& tangent, const Tensor& tensor) {
   return tangent + tensor.detach().new_zeros_symint(tensor.sym_sizes());
 }
 
+void drop_tangent(const Tensor& tensor) {
+  const auto& tangents = torch::autograd::impl::get_autograd_meta(tensor)->fw_grad_;
+  if (tangents && tangents->contains(/*level=*/0)) tangents->reset(/*level=*/0);
+}
+
 }  // namespace
 
 bool is_known_zero(const Tensor& tensor) { return innermost_value(tensor)._is_zerotensor(); }
@@ -43,8 +48,25 @@ void unshare_tangent(const Tensor& self) {
   // share a version counter.
   if (tangent.use_count() > 2 || !tangent.unsafeGetTensorImpl()->version_counter().unique()) return;
   const Tensor own = spread(tangent, self);
-  torch::autograd::impl::get_autograd_meta(self)->fw_grad_->reset(/*level=*/0);
+  drop_tangent(self);
   set_tangent(self, own);
+}
+
+bool convolves(const c10::OperatorHandle& op) {
+  const auto& schema = op.schema();
+  return schema.name().starts_with("aten::conv") && !schema.is_mutable() &&
+         schema.returns().size() == 1 && schema.argumentIndexWithName("bias");
+}
+
+void unshare_new_tangent(const Tensor& result) {
+  if (!innermost_is(Transform::kJvp)) return;
+  // The result for one image is a view. It takes its tangent anew from its base.
+  const Tensor base = result.is_view() ? Tensor(result._base()) : result;
+  const Tensor tangent = base._fw_grad(0);
+  if (!tangent.defined() || !is_shared(tangent, base)) return;
+  drop_tangent(result);
+  drop_tangent(base);
+  set_tangent(base, tangent);
 }
 
 }  // namespace batchrules

@@ -20,4 +20,9 @@ bool writes_self(const c10::OperatorHandle& op);
 // nothing else refers to it.
 void unshare_tangent(const Tensor& self);
 
+// Whether it is a convolution with a bias, which may batch the result and not its tangent.
+bool convolves(const c10::OperatorHandle& op);
+// The same copy, for a result that nothing refers to yet. Its views may then be written too.
+void unshare_new_tangent(const Tensor& result);
+
 }  // namespace batchrules
