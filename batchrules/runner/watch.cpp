@@ -15,7 +15,7 @@ constexpr c10::DispatchKeySet kBelowWatch(c10::DispatchKeySet::FULL_AFTER, kWatc
 
 enum Written : int8_t { kUnwritten, kIdempotent, kChanged };
 
-// Laid out as in _per_sample/watch.py.
+// Laid out as in _runner/isolation/watch.py.
 struct Watch {
   int64_t count;  // Of the three arrays.
   const c10::TensorImpl* const* tensors;

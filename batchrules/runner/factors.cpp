@@ -108,7 +108,7 @@ struct Block {
     return tokens > 0 && tokens * (rows + groups * width) < rows * width;
   }
 
-  // _per_sample/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
+  // _runner/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
   void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
     without_transforms([&] {
       Stack arguments{parameter, first};
