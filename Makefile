@@ -48,7 +48,7 @@ bench: $(call needs,examples $(VISION))
 asan: export BATCHRULES_SANITIZE = 1
 asan: export ASAN_OPTIONS = detect_leaks=0
 asan: $(call needs,test)
-	$(PY) -c 'import os; os.environ["BATCHRULES_DISABLE"] = "1"; import batchrules._cache as c; c.binary()'
+	$(PY) -c 'import os; os.environ["BATCHRULES_DISABLE"] = "1"; import batchrules._loader.cache as c; c.binary()'
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(PY) -m pytest --capture=sys tests/test_kernels.py tests/test_products.py $(ARGS)
 

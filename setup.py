@@ -16,7 +16,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 PROJECT = Path(__file__).resolve().parent
-builder = SimpleNamespace(**runpy.run_path(str(PROJECT / "batchrules" / "_build.py")))
+builder = SimpleNamespace(**runpy.run_path(str(PROJECT / "batchrules" / "_loader" / "build.py")))
 
 
 @functools.cache

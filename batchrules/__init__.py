@@ -1,12 +1,12 @@
 """Batching rules for torch.func.vmap. Importing the package switches them on."""
 
-from batchrules import _switch
-from batchrules._per_sample.by_value import split_by_value
-from batchrules._per_sample.clipped import clipped_grad
-from batchrules._per_sample.diagnose import diagnose
-from batchrules._per_sample.gradients import per_sample_grad
-from batchrules._per_sample.lazy import lazy_grad
-from batchrules._switch import disable, disabled, enable, is_enabled, portable, rules, strict
+from batchrules._api.by_value import split_by_value
+from batchrules._api.clipped import clipped_grad
+from batchrules._api.gradients import per_sample_grad
+from batchrules._api.lazy import lazy_grad
+from batchrules._diagnose.diagnose import diagnose
+from batchrules._loader import switch
+from batchrules._loader.switch import disable, disabled, enable, is_enabled, portable, rules, strict
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,4 +24,4 @@ __all__ = [
     "strict",
 ]
 
-_switch.start()
+switch.start()

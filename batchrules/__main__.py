@@ -7,7 +7,7 @@ import sys
 import torch
 
 import batchrules
-from batchrules import _build, _cache, _library
+from batchrules._loader import build, cache, library
 
 
 def _info() -> None:
@@ -17,12 +17,12 @@ def _info() -> None:
     show("batchrules", batchrules.__version__)
     show("torch", f"{torch.__version__} (commit {torch.version.git_version[:10]})")
     show("python", f"{platform.python_version()} on {platform.platform()}")
-    show("cache", _cache.location())
-    show("binary", _cache.binary())
-    show("vector path", _library.vector_path())
+    show("cache", cache.location())
+    show("binary", cache.binary())
+    show("vector path", library.vector_path())
     show("threads", torch.get_num_threads())
     show("operators", len(batchrules.rules()))
-    show("on import", "off (BATCHRULES_DISABLE)" if _build.flag("BATCHRULES_DISABLE") else "on")
+    show("on import", "off (BATCHRULES_DISABLE)" if build.flag("BATCHRULES_DISABLE") else "on")
 
 
 def _main() -> None:
@@ -43,14 +43,14 @@ def _main() -> None:
     elif arguments.command == "rules":
         print(*batchrules.rules(), sep="\n")
     else:
-        _library.load()
-        print(_cache.ship() if arguments.for_all_users else _cache.binary())
+        library.load()
+        print(cache.ship() if arguments.for_all_users else cache.binary())
 
 
 if __name__ == "__main__":
     try:
         _main()
-    except _build.BuildError as error:
+    except build.BuildError as error:
         sys.exit(str(error))
     except BrokenPipeError:  # As in `rules | head`.
         sys.stderr.close()

@@ -3,33 +3,29 @@
 import ctypes
 import importlib
 import operator
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from batchrules import _build
-
-try:
-    from torch._C import _functorch
-    from torch._functorch.eager_transforms import (
-        enable_inplace_requires_grad as enable_inplace_requires_grad,
-    )
-    from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
-    from torch._functorch.predispatch import lazy_load_decompositions
-    from torch._functorch.utils import enable_single_level_autograd_function
-    from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
-    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-    from torch.utils import _pytree
-    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-    from torch.utils._python_dispatch import _disable_current_modes
-except ImportError as error:
-    raise _build.unsuited(str(torch.__version__), str(error)) from None
-
+from torch._C import _functorch
+from torch._functorch.eager_transforms import (
+    enable_inplace_requires_grad as enable_inplace_requires_grad,
+)
+from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
+from torch._functorch.predispatch import lazy_load_decompositions
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 pytree = _pytree
+# The folders whose frames are not the user's code.
+INTERNAL = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def register_stock_rules() -> None:
@@ -172,7 +168,6 @@ def may_have_compiled() -> bool:
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 own_parameters = operator.attrgetter("_parameters")
-own_buffers = operator.attrgetter("_buffers")
 
 
 def cached_parametrizations() -> dict[tuple[int, str], Any]:

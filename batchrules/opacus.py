@@ -22,8 +22,8 @@ from opacus.optimizers import DistributedDPOptimizer, DPOptimizer
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Tensor, nn
 
-from batchrules._per_sample.clipped import ClippedGradients
-from batchrules._per_sample.model import Model
+from batchrules._api.clipped import ClippedGradients
+from batchrules._runner.isolation.model import Model
 
 __all__ = ["PrivacyEngine", "entropy_generator"]
 

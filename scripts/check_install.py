@@ -21,14 +21,14 @@ RELEASES = [
 
 PROGRAM = """
 import sys, pathlib, torch, batchrules
-from batchrules import _cache, _library
+from batchrules._loader import cache, library
 
 package = pathlib.Path(batchrules.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 assert list(package.parent.glob("batchrules-*.dist-info/licenses/LICENSE"))
 assert torch.__version__.startswith(sys.argv[1]), torch.__version__
-binary = _cache.binary()
+binary = cache.binary()
 assert binary.is_relative_to(package) == (sys.argv[2] == "shipped"), binary
 assert sys.argv[2] == "shipped" or torch.__version__ in binary.parent.name, binary
 
@@ -40,7 +40,7 @@ gradients = batchrules.per_sample_grad(model, loss, strict=True)(x)
 for i in range(5):
     expected = torch.autograd.grad(loss(model, x[i : i + 1]), list(model.parameters()))
     torch.testing.assert_close([g[i] for g in gradients.values()], list(expected))
-assert sum(map(_library.calls, batchrules.rules())) > 0
+assert sum(map(library.calls, batchrules.rules())) > 0
 """
 
 

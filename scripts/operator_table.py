@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from batchrules import _library
+from batchrules._loader import library
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 HEAD = """\
@@ -29,7 +29,7 @@ PyTorch's own rule. `make operators` writes this page from the registry, on torc
 
 
 def page() -> str:
-    registrations = _library.registrations()
+    registrations = library.registrations()
     groups = defaultdict(set)
     for name, kind, source in registrations:
         groups[source, kind].add(f"`{name.removeprefix('aten::')}`")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import batchrules
-from batchrules import _library
+from batchrules._loader import library
 from batchrules.opinfo import _catalog, _run, check
 from batchrules.opinfo.__main__ import main
 from batchrules.opinfo._case import DTYPES, LAYOUTS, PATHS, POSITIONS
@@ -179,7 +179,7 @@ def test_rule_that_only_defers_is_caught():
 
 
 def test_kernel_that_does_not_run_is_caught():
-    if _library.vector_path() == "baseline":
+    if library.vector_path() == "baseline":
         pytest.skip("without vector instructions, the check is not made")
     sample = S(T(5, 17), T(18, 17))
     assert not failures(F.linear, sample.reaches("Product"))
@@ -192,7 +192,7 @@ def test_every_kernel_has_a_sample():
     # No rule calls these: see test_reductions.py and test_products.py.
     of_reductions = {"Sketch", "SketchOfProduct", "TableProducts"}
     of_reductions |= {"Coalesce", "OuterSquares", "Patches", "RowSquares"}
-    assert named == set(_library.kernel_calls()) - of_reductions
+    assert named == set(library.kernel_calls()) - of_reductions
 
 
 def test_expanding_an_empty_batch_keeps_the_strides_of_its_tangent():

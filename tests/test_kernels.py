@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from batchrules import _library
+from batchrules._loader import library
 from batchrules.opinfo._case import DTYPES, LAYOUTS, POSITIONS, Case
 from batchrules.opinfo._checks import CHECKS
 from batchrules.opinfo._execute import Skip
@@ -249,8 +249,8 @@ def test_agrees_with_the_loop(kernel, data):
 def test_narrower_vectors(capability):
     """The instruction set is chosen once in a process, so each needs its own."""
     order = ["baseline", "avx2", "avx512"]
-    if order.index(_library.vector_path()) <= (capability == "avx2"):
-        pytest.skip(f"this process already runs {_library.vector_path()} code")
+    if order.index(library.vector_path()) <= (capability == "avx2"):
+        pytest.skip(f"this process already runs {library.vector_path()} code")
     environment = os.environ | {
         "ATEN_CPU_CAPABILITY": capability,
         "BATCHRULES_TEST_EXAMPLES": str(max(1, EXAMPLES // 4)),

@@ -19,7 +19,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import batchrules
-from batchrules import _library, per_sample_grad
+from batchrules import per_sample_grad
+from batchrules._loader import library
 
 
 @pytest.fixture
@@ -306,7 +307,7 @@ def test_an_exception_leaves_everything_as_it_was(x, error, in_backward):
     assert torch._C._functorch.peek_interpreter_stack() is None
     assert torch._C._functorch._is_vmap_fallback_enabled()
     assert batchrules.is_enabled() and torch.is_grad_enabled()
-    assert not _library.load().batchrules_set_mode(_library.Mode.BRANCH_ON_VALUES, 0)
+    assert not library.load().batchrules_set_mode(library.Mode.BRANCH_ON_VALUES, 0)
 
 
 def test_ctrl_c_at_any_moment(x):

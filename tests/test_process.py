@@ -14,7 +14,7 @@ from small_models import KINDS, Small, assert_close
 from torch.utils.data import DataLoader, Dataset
 
 import batchrules
-from batchrules import _library
+from batchrules._loader import library
 
 
 def test_threads_run_transforms_while_another_switches():
@@ -46,9 +46,9 @@ class Gradients(Dataset):
     def __getitem__(self, index):
         small = Small.of("cnn", seed=index)
         x, y = small.batch()
-        before = sum(map(_library.calls, batchrules.rules()))
+        before = sum(map(library.calls, batchrules.rules()))
         actual = small.per_sample(small.parameters(), x, y)
-        return actual, small.loop(x, y), sum(map(_library.calls, batchrules.rules())) - before
+        return actual, small.loop(x, y), sum(map(library.calls, batchrules.rules())) - before
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
@@ -96,18 +96,18 @@ def test_results_repeat_at_a_fixed_thread_count(kind, set_threads):
 
 ON_ONE_PATH = """
 from small_models import KINDS, Small, assert_close
-from batchrules import _library
+from batchrules._loader import library
 for small in map(Small.of, KINDS):
     x, y = small.batch()
     assert_close(small.per_sample(small.parameters(), x, y), small.loop(x, y))
-print(_library.vector_path())
+print(library.vector_path())
 """
 PATHS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_each_vector_path(path):
-    if list(PATHS).index(path) > list(PATHS).index(_library.vector_path()):
+    if list(PATHS).index(path) > list(PATHS).index(library.vector_path()):
         pytest.skip(f"this processor lacks {path}")
     folders = [Path(__file__).parent, Path(batchrules.__file__).parent.parent]
     variables = {

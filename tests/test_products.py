@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.func import vmap
 
 import batchrules
-from batchrules import _library
+from batchrules._loader import library
 from batchrules._reductions import arithmetic, norms
 from batchrules._reductions.terms import Lookup, Patches
 
@@ -182,9 +182,9 @@ def test_coalescing_keeps_the_sums_and_no_index_twice(shape):
 def test_a_clipped_sum_reaches_the_kernels_unless_the_path_is_portable(portable):
     model = torch.nn.Sequential(torch.nn.Embedding(99, 4), torch.nn.Conv1d(30, 40, 3))
     clipped = batchrules.clipped_grad(model, lambda model, x: model(x).sin().sum(), 1.0)
-    before = _library.kernel_calls()
-    with _library.mode(_library.Mode.PORTABLE, portable):
+    before = library.kernel_calls()
+    with library.mode(library.Mode.PORTABLE, portable):
         clipped(torch.randint(99, (4, 30)))
-    after = _library.kernel_calls()
+    after = library.kernel_calls()
     for name in ("Coalesce", "OuterSquares", "Patches", "RowSquares"):
         assert (after[name] > before[name]) != portable

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, diagnose, lazy_grad
+from batchrules._loader import library
 from batchrules._reductions import linear, sketch
 
 SIZE = 4
@@ -338,9 +339,9 @@ def test_every_route_gives_one_projection(dim, route, path, monkeypatch, small_t
 def test_wide_factors_are_convolved_tile_by_tile(shape, dim, monkeypatch):
     monkeypatch.setattr(sketch, "_route", lambda *_: sketch._add_convolved)
     model, x = nn.Linear(*shape), torch.randn(SIZE, 2, shape[0])
-    before = batchrules._library.kernel_calls()["SketchOfProduct"]
+    before = library.kernel_calls()["SketchOfProduct"]
     found = lazy_grad(model, output_loss)(x).project(dim, seed=1)
-    assert batchrules._library.kernel_calls()["SketchOfProduct"] > before
+    assert library.kernel_calls()["SketchOfProduct"] > before
     assert_near(found, project(loop_gradients(model, output_loss, x), dim, 1))
 
 
@@ -363,10 +364,10 @@ def test_the_kernels_run_unless_the_path_is_portable(portable):
     g = batchrules.lazy_grad(nn.Embedding(50, 8), lambda m, x: m(x).sin().sum())(
         torch.randint(50, (4, 3))
     )
-    before = batchrules._library.kernel_calls()
+    before = library.kernel_calls()
     with batchrules.portable() if portable else contextlib.nullcontext():
         g.gram(), g.project(16)
-    after = batchrules._library.kernel_calls()
+    after = library.kernel_calls()
     assert [after[name] > before[name] for name in ("TableProducts", "Sketch")] == [
         not portable
     ] * 2

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchrules import _build, _cache, _library, _trial
-from batchrules._build import BuildError
+from batchrules._loader import build, cache, library, trial, verdict
+from batchrules._loader.build import BuildError
 
 PROJECT = Path(__file__).parent.parent
 
@@ -18,9 +18,9 @@ AS_UNTESTED = """
 import os, pathlib, sys, torch
 os.environ["BATCHRULES_DISABLE"] = "1"
 import batchrules
-from batchrules import _build, _cache
-_build.NEWEST_TORCH = "2.10"
-_cache.binary = lambda: pathlib.Path(sys.argv[1])
+from batchrules._loader import build, cache
+build.NEWEST_TORCH = "2.10"
+cache.binary = lambda: pathlib.Path(sys.argv[1])
 try:
     batchrules.enable()
     batchrules.enable()
@@ -32,8 +32,8 @@ finally:
 @pytest.fixture
 def binary(tmp_path, monkeypatch):
     """The real binary, in a folder that holds no verdict."""
-    link = tmp_path / _cache.binary().name
-    link.symlink_to(_cache.binary())
+    link = tmp_path / cache.binary().name
+    link.symlink_to(cache.binary())
     monkeypatch.setenv("BATCHRULES_CACHE_DIR", str(tmp_path / "cache"))
     return link
 
@@ -44,23 +44,23 @@ def import_as_untested(binary):
 
 
 def test_ci_runs_both_ends_of_the_range_and_pip_has_no_upper_pin():
-    for which, release in (("oldest", _build.OLDEST_TORCH), ("newest", _build.NEWEST_TORCH)):
+    for which, release in (("oldest", build.OLDEST_TORCH), ("newest", build.NEWEST_TORCH)):
         assert (PROJECT / f"requirements-{which}.txt").read_text().startswith(f"torch=={release}.")
-    assert f'"torch>={_build.OLDEST_TORCH}"' in (PROJECT / "pyproject.toml").read_text()
+    assert f'"torch>={build.OLDEST_TORCH}"' in (PROJECT / "pyproject.toml").read_text()
 
 
-@pytest.mark.skipif(not torch.__version__.startswith(_build.NEWEST_TORCH), reason="not the newest")
+@pytest.mark.skipif(not torch.__version__.startswith(build.NEWEST_TORCH), reason="not the newest")
 def test_no_rule_is_skipped_for_a_misspelt_name():
-    assert _library.absent_operators() == []
+    assert library.absent_operators() == []
 
 
 def test_an_untested_release_is_tried_once_and_warned_of_once(binary, monkeypatch):
     done = import_as_untested(binary)
     assert done.stdout.split() == ["True", "True"]
     assert done.stderr.count("is tested up to torch 2.10") == 1
-    monkeypatch.setattr(_trial, "_run", lambda binary: pytest.fail("tried again"))
+    monkeypatch.setattr(verdict, "_run", lambda binary: pytest.fail("tried again"))
     with pytest.warns(UserWarning, match="is tested up to"):
-        _trial.require_pass(binary)
+        verdict.require_pass(binary)
 
 
 def test_a_failed_trial_registers_nothing(binary):
@@ -82,25 +82,25 @@ def test_a_failed_trial_registers_nothing(binary):
 )
 def test_the_trial_can_fail(case, message):
     with pytest.raises(SystemExit, match=message):
-        _trial._compare("_softmax", case)
+        trial._compare("_softmax", case)
 
 
 @pytest.mark.parametrize(
     ("signal", "message", "kept"), [(11, "crashed with SIGSEGV", True), (9, "interrupted", False)]
 )
 def test_a_crash_is_a_verdict_and_a_kill_is_not(binary, monkeypatch, signal, message, kept):
-    monkeypatch.setattr(_trial, "_PROGRAM", f"import signal; signal.raise_signal({signal})")
+    monkeypatch.setattr(verdict, "_PROGRAM", f"import signal; signal.raise_signal({signal})")
     with pytest.raises(BuildError, match=message):
-        _trial.require_pass(binary)
+        verdict.require_pass(binary)
     assert binary.with_suffix(".verdict").exists() == kept
 
 
 def test_the_verdict_goes_to_the_cache_where_the_binary_is_read_only(binary, monkeypatch):
     binary.with_suffix(".verdict").mkdir()  # Permissions would not stop root.
     trials = []
-    monkeypatch.setattr(_trial, "_run", lambda binary: trials.append(binary) or "passed")
+    monkeypatch.setattr(verdict, "_run", lambda binary: trials.append(binary) or "passed")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _trial.require_pass(binary)
-        _trial.require_pass(binary)
+        verdict.require_pass(binary)
+        verdict.require_pass(binary)
     assert trials == [binary]

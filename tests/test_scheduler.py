@@ -12,7 +12,7 @@ from per_sample import assert_same, check, counted, in_place_loop, loop_gradient
 from torch import nn
 
 from batchrules import per_sample_grad
-from batchrules._per_sample.runner import Runner
+from batchrules._runner.runner import Runner
 
 
 def on_a_thread(model, x):

@@ -11,15 +11,15 @@ import pytest
 import torch
 
 import batchrules
-from batchrules import _library
+from batchrules._loader import cache, library
 
 RULE = "aten::_softmax"
 
 
 def takes_our_rule(vmap=torch.vmap):
-    before, x = _library.calls(RULE), torch.randn(2, 3)
+    before, x = library.calls(RULE), torch.randn(2, 3)
     torch.testing.assert_close(vmap(lambda row: row.softmax(0))(x), x.softmax(1))
-    return _library.calls(RULE) > before
+    return library.calls(RULE) > before
 
 
 def in_another_thread(function):
@@ -121,6 +121,6 @@ def test_command_line():
 def test_the_command_line_reports_a_failure_in_one_message():
     program = "import torch; torch.__version__ = '2.9.0'; import batchrules"
     assert "needs torch 2.11 or later" in python("-c", program).stderr.splitlines()[-1]
-    if not _library._cache.binary().is_relative_to(_library._cache.SHIPPED):
+    if not cache.binary().is_relative_to(cache.SHIPPED):
         done = python("-m", "batchrules", "build", BATCHRULES_CACHE_DIR=__file__)
         assert done.returncode == 1 and len(done.stderr.splitlines()) == 1

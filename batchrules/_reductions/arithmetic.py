@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from batchrules import _library
+from batchrules._loader import library
 
 _RUN = 1024  # The CPU sums squares one after another, so a long row is cut into runs.
 
@@ -33,7 +33,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def has_kernels(tensor: Tensor) -> bool:
     fits = tensor.is_cpu and tensor.dtype == torch.float32
-    return fits and not _library.is_on(_library.Mode.PORTABLE)
+    return fits and not library.is_on(library.Mode.PORTABLE)
 
 
 def _is_rounded(tensor: Tensor) -> bool:

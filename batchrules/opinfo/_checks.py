@@ -6,7 +6,7 @@ from functools import partial
 
 from torch.autograd import gradcheck, gradgradcheck
 
-from .. import _library
+from .._loader import library
 from ._against_loop import (
     by_autograd,
     by_vjp,
@@ -57,7 +57,7 @@ def _random_differentiable(subject: Subject) -> bool:
 
 def _names_kernels(subject: Subject) -> bool:
     """Without vector instructions, most kernels leave the work to PyTorch's."""
-    return bool(subject.sample.kernels) and _library.vector_path() != "baseline"
+    return bool(subject.sample.kernels) and library.vector_path() != "baseline"
 
 
 def _only(**axes: object) -> Selection:

@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import _library
+from .._loader import library
 from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
@@ -23,23 +23,23 @@ def _run(subject: Subject, case: Case, transform: Transform) -> None:
 def rule_ran(subject: Subject, case: Case) -> None:
     rule = subject.rule
     assert rule is not None
-    calls, deferrals = _library.calls(rule), _library.deferrals(rule)
+    calls, deferrals = library.calls(rule), library.deferrals(rule)
     for transform in (FORWARD, GRAD) if case.wrt else (FORWARD,):
         _run(subject, case, transform)
-        if _library.calls(rule) - calls > _library.deferrals(rule) - deferrals:
+        if library.calls(rule) - calls > library.deferrals(rule) - deferrals:
             return
-    if _library.calls(rule) == calls:
+    if library.calls(rule) == calls:
         raise Mismatch(f"the rule for {rule} did not run")
     raise Deferred
 
 
 def kernels_ran(subject: Subject, case: Case) -> None:
-    before, threads = _library.kernel_calls(), torch.get_num_threads()
+    before, threads = library.kernel_calls(), torch.get_num_threads()
     torch.set_num_threads(1)  # Some kernels decline a batch with fewer samples than threads.
     try:
         _run(subject, case, GRAD if case.wrt else FORWARD)
     finally:
         torch.set_num_threads(threads)
-    after = _library.kernel_calls()
+    after = library.kernel_calls()
     if idle := [name for name in subject.sample.kernels if after[name] == before[name]]:
         raise Mismatch(f"the kernel {idle[0]} did not run")

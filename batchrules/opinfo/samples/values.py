@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _library
+from ..._loader import library
 from . import S, T, Table
 
 
@@ -31,7 +31,7 @@ def _pad(op: Any, data: Tensor, batch_sizes: tuple[int, ...], *options: Any) -> 
 def _through_nested(op: Any, x: Tensor, real: tuple[bool, ...]) -> Tensor:
     """What nn.TransformerEncoder does with a padded sample under per_sample_grad."""
     mask = torch.tensor([real], device="cpu")
-    with _library.mode(_library.Mode.BRANCH_ON_VALUES):
+    with library.mode(library.Mode.BRANCH_ON_VALUES):
         if not torch._nested_tensor_from_mask_left_aligned(x, mask):
             return x * 2
         return torch._nested_tensor_from_mask(x, mask, False).to_padded_tensor(0.0, x.shape)

@@ -1,0 +1,1 @@
+"""The public functions: their arguments, their consumers and their results."""

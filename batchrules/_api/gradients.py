@@ -1,0 +1,100 @@
+"""`per_sample_grad`: every sample's gradient, stored."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, overload
+
+from torch import Tensor, nn
+
+from batchrules import _torch
+from batchrules._api.stored import Stored
+from batchrules._runner.isolation.random_state import PythonRandomState
+from batchrules._runner.loop import Loop
+from batchrules._runner.runner import Runner, check_chunk_size, chunks
+
+Gradients = dict[str, Tensor]
+
+
+@overload
+def per_sample_grad(
+    model: nn.Module,
+    loss: Callable[..., Tensor],
+    *,
+    chunk_size: int | None = None,
+    strict: bool = False,
+    return_losses: Literal[False] = False,
+    create_graph: bool = False,
+    has_aux: Literal[False] = False,
+) -> Callable[..., Gradients]: ...
+@overload
+def per_sample_grad(
+    model: nn.Module,
+    loss: Callable[..., Tensor],
+    *,
+    chunk_size: int | None = None,
+    strict: bool = False,
+    return_losses: Literal[True],
+    create_graph: bool = False,
+    has_aux: Literal[False] = False,
+) -> Callable[..., tuple[Gradients, Tensor]]: ...
+@overload
+def per_sample_grad(
+    model: nn.Module,
+    loss: Callable[..., tuple[Tensor, Any]],
+    *,
+    chunk_size: int | None = None,
+    strict: bool = False,
+    return_losses: bool = False,
+    create_graph: bool = False,
+    has_aux: Literal[True],
+) -> Callable[..., tuple[Any, ...]]: ...
+def per_sample_grad(
+    model: nn.Module,
+    loss: Callable[..., Any],
+    *,
+    chunk_size: int | None = None,
+    strict: bool = False,
+    return_losses: bool = False,
+    create_graph: bool = False,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Returns a function of a batch that gives `{name: [B, *parameter.shape]}`, as a loop would.
+
+    Args:
+        model: Any module. Its trainable parameters are read at each call, and it is not changed.
+        loss: `loss(model, *args, **kwargs)` is the scalar loss of one sample, whose tensors have a
+            batch dimension of size one.
+        chunk_size: Run at most this many samples at once, to bound the working memory.
+        strict: Raise where something would run as a loop, instead of warning.
+        return_losses: Return `(gradients, losses)`, with losses of shape `[B]`.
+        create_graph: Keep the graph, so that the result can be differentiated.
+        has_aux: The loss returns `(loss, aux)`. The tensors of `aux` are stacked, and come last.
+    """
+    name = "per_sample_grad"
+    check_chunk_size(name, chunk_size)
+    runner = Runner(name, model, loss, strict, create_graph=create_graph, has_aux=has_aux)
+
+    def gradients_of(*args: Any, **kwargs: Any) -> Any:
+        with runner.job(args, kwargs) as job:
+            state, size = job.problem.model, job.problem.batch.size
+            stored = Stored(state.parameters, size)
+            for rows in chunks(size, chunk_size):
+                job.run(rows, stored)
+            gradients, losses, aux = stored.finish()
+        if has_aux and size == 0:
+            aux = _empty_aux(runner, args, kwargs)
+        results = [dict(zip(state.names, gradients)), *[losses] * return_losses, *[aux] * has_aux]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    return gradients_of
+
+
+def _empty_aux(runner: Runner, args: Any, kwargs: Any) -> Any:
+    """Its shapes are read off a sample of zeros. None if the loss refuses that."""
+    with runner.prepared(args, kwargs) as (problem, snapshot), suppress(Exception):
+        zeros = [tensor.new_zeros(1, *tensor.shape[1:]) for tensor in problem.batch.tensors]
+        problem = problem._replace(batch=problem.batch.of(zeros), may_write_parameters=False)
+        with PythonRandomState(problem.loss).forked():
+            aux = Loop(problem, snapshot).run(0, problem.evaluate)[1]
+        return _torch.pytree.tree_map_only(Tensor, lambda t: t.new_empty(0, *t.shape), aux)
+    return None

@@ -1,0 +1,202 @@
+"""`lazy_grad`: reductions over per-sample gradients, without storing them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from batchrules import _torch
+from batchrules._api.gathered import Gathered
+from batchrules._reductions import arithmetic, linear, norms, quadratic, sketch
+from batchrules._reductions.gradient import Gradient, Layout, widest
+from batchrules._runner.runner import Runner
+
+
+class LazyGradients:
+    """The gradients of one batch. Any number of methods may be called, in any order."""
+
+    losses: Tensor  # [B]
+
+    def __init__(self, gradients: dict[str, Gradient], losses: Tensor, rows: list[int]) -> None:
+        """The gradients and the losses are those of the samples `rows`, in that order."""
+        self._gradients, self._size = gradients, len(rows)
+        layouts = [each.layout for each in gradients.values()]
+        self._devices = {layout.device.type for layout in layouts}
+        self._dtype = widest(layouts)
+        self._like = layouts[0].zeros().to(self._dtype)
+        self._rows = None if rows == sorted(rows) else torch.tensor(rows, device=self._like.device)
+        self._held = [tensor for each in gradients.values() for tensor in each.tensors()]
+        self._versions = list(map(_torch.version_of, self._held))
+        self.losses = self._by_sample(losses)
+
+    @overload
+    def norms(self, per_parameter: Literal[False] = False) -> Tensor: ...
+    @overload
+    def norms(self, per_parameter: Literal[True]) -> dict[str, Tensor]: ...
+    def norms(self, per_parameter: bool = False) -> Tensor | dict[str, Tensor]:
+        """`[B]`, or `{name: [B]}`."""
+        with self._computing("norms"):
+            found = self._like.new_zeros(len(self._gradients) if per_parameter else 1, 0)
+            if self._size:
+                found = norms.norms(list(self._gradients.values()), per_parameter)
+            rows = self._by_sample(torch.atleast_2d(found).T).T.to(self._dtype).contiguous()
+            return dict(zip(self._gradients, rows)) if per_parameter else rows[0]
+
+    def sum(self, weights: Tensor | Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """`{name: shape}`: the sum of the gradients, times `weights`: `[B]` or `{name: [B]}`."""
+        if not isinstance(weights, Mapping):
+            each = self._like.new_ones(self._size) if weights is None else weights
+            weights = dict.fromkeys(self._gradients, each)
+        self._check_names("sum", "weights", weights)
+        for values in weights.values():
+            self._check_tensor("sum", "weights", values, (self._size,), real=True)
+
+        def total(name: str, gradient: Gradient) -> Tensor:
+            own = weights[name] if self._rows is None else weights[name][self._rows.cpu()]
+            return gradient.layout.as_parameter(linear.weighted_sum(gradient, own))
+
+        with self._computing("sum"):
+            return {name: total(name, gradient) for name, gradient in self._gradients.items()}
+
+    def sum_of_squares(self) -> dict[str, Tensor]:
+        """`{name: shape}`: each element's square, summed over the samples."""
+
+        def total(gradient: Gradient) -> Tensor:
+            squares = gradient.layout.as_parameter(quadratic.sum_of_squares(gradient))
+            return squares.real + squares.imag if squares.is_complex() else squares
+
+        with self._computing("sum_of_squares"):
+            return {name: total(gradient) for name, gradient in self._gradients.items()}
+
+    def dot(self, queries: Mapping[str, Tensor]) -> Tensor:
+        """`{name: [Q, *shape]}` -> `[B, Q]`: each gradient's inner product with each query."""
+        self._check_names("dot", "queries", queries)
+        count = getattr(next(iter(queries.values())), "shape", ())[:1] or (1,)
+        for name, gradient in self._gradients.items():
+            shape = (*count, *gradient.layout.shape)
+            real = not gradient.layout.dtype.is_complex
+            self._check_tensor("dot", f"queries[{name!r}]", queries[name], shape, real)
+        with self._computing("dot"):
+            total = self._like.new_zeros(self._size, *count)
+            for name, gradient in self._gradients.items() if total.numel() else ():
+                layout = gradient.layout
+                own = queries[name].to(
+                    layout.device, torch.promote_types(layout.dtype, layout.wide)
+                )
+                total += linear.dot(gradient, layout.as_matrices(own)).to(total.device)
+            return self._by_sample(total)
+
+    def gram(self, other: "LazyGradients | None" = None) -> Tensor:
+        """`[B, B']`: inner products with the gradients of another batch, or else of this one."""
+        other = self if other is None else other
+        if not isinstance(other, LazyGradients):
+            raise TypeError(
+                f"gram: other must be a result of lazy_grad, not {type(other).__name__}"
+            )
+        layouts = [{k: g.layout for k, g in each._gradients.items()} for each in (self, other)]
+        if layouts[0] != layouts[1]:
+            raise ValueError(
+                "gram: the two results differ in their parameters' names, shapes, dtypes or devices"
+            )
+        with self._computing("gram"), other._computing("gram"):
+            ours = list(self._gradients.values())
+            theirs = ours if other is self else [other._gradients[k] for k in self._gradients]
+            return other._by_sample(
+                self._by_sample(quadratic.gram(ours, theirs, self._dtype)).T
+            ).T.contiguous()
+
+    def project(self, dim: int, seed: int = 0) -> Tensor:
+        """`[B, dim]`: a random projection that keeps inner products, alike in all releases."""
+        if not isinstance(dim, Integral) or dim < 1:
+            raise ValueError(f"project: dim must be a positive integer, not {dim!r}")
+        if not isinstance(seed, Integral):
+            raise TypeError(f"project: seed must be an integer, not {seed!r}")
+        with self._computing("project"):
+            return self._by_sample(
+                sketch.project(self._gradients, int(dim), int(seed), self._dtype)
+            )
+
+    def dense(self) -> dict[str, Tensor]:
+        """`{name: [B, *shape]}`, as `per_sample_grad` gives."""
+
+        def stored(gradient: Gradient) -> Tensor:
+            formed = gradient.formed()
+            if formed is gradient.dense:  # The caller may write to it.
+                formed = formed.clone(memory_format=torch.contiguous_format)
+            return self._by_sample(gradient.layout.as_parameter(formed))
+
+        with self._computing("dense"):
+            return {name: stored(gradient) for name, gradient in self._gradients.items()}
+
+    def _by_sample(self, values: Tensor) -> Tensor:
+        if self._rows is None:
+            return values
+        return torch.empty_like(values).index_copy_(0, self._rows.to(values.device), values)
+
+    @contextmanager
+    def _computing(self, method: str) -> Iterator[None]:
+        if list(map(_torch.version_of, self._held)) != self._versions:
+            raise RuntimeError(
+                f"{method}: a tensor that the loss has used was changed in place since lazy_grad "
+                "ran, and the gradients depend on it. Call lazy_grad's function again."
+            )
+        with arithmetic.plain(*self._devices):
+            yield
+
+    def _check_names(self, method: str, what: str, given: object) -> None:
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"{method}: {what} must map names to tensors, not be a {type(given).__name__}"
+            )
+        if odd := sorted(given.keys() ^ self._gradients.keys(), key=str):
+            fault = "lacks" if odd[0] in self._gradients else "has the unknown name"
+            raise ValueError(
+                f"{method}: {what} needs an entry for each trainable parameter, "
+                f"but {fault} {odd[0]!r}"
+            )
+
+    @staticmethod
+    def _check_tensor(
+        method: str, what: str, given: object, shape: tuple[int, ...], real: bool
+    ) -> None:
+        if not isinstance(given, Tensor) or (real and given.is_complex()):
+            found = given.dtype if isinstance(given, Tensor) else type(given).__name__
+            raise TypeError(f"{method}: {what} must be a real tensor, not {found}")
+        if given.shape != shape:
+            raise ValueError(
+                f"{method}: {what} must have the shape {list(shape)}, not {list(given.shape)}"
+            )
+
+
+def lazy_grad(
+    model: nn.Module, loss: Callable[..., Tensor], *, strict: bool = False
+) -> Callable[..., LazyGradients]:
+    """Returns a function of a batch that gives its per-sample gradients in factored form.
+
+    The result has `losses`, and the methods `norms`, `sum`, `sum_of_squares`, `dot`, `gram`,
+    `project` and `dense`. `model`, `loss` and `strict` are as for `per_sample_grad`.
+    """
+    runner = Runner("lazy_grad", model, loss, strict)
+
+    def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
+        with runner.job(args, kwargs) as job:
+            state, batch = job.problem.model, job.problem.batch
+            gathered = Gathered(list(map(Layout.of, state.parameters)))
+            job.run(range(batch.size), gathered)
+            gradients, losses = gathered.finish()
+            # A layer's input may be the batch itself, which a loader fills again.
+            given = [
+                *batch.tensors,
+                *state.parameters,
+                *state.frozen.values(),
+                *state.state.values(),
+            ]
+            theirs = set(map(_torch.storage_id, given))
+            own = lambda tensor: tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
+            named = {name: each.map(own) for name, each in zip(state.names, gradients)}
+            return LazyGradients(named, losses, gathered.rows)
+
+    return gradients_of

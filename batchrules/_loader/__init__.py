@@ -1,0 +1,1 @@
+"""Builds, caches, tries and loads the compiled library, and switches its rules."""

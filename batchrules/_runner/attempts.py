@@ -1,0 +1,79 @@
+"""Tries some samples under vmap, and adds an aid after each failure while one may help."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from batchrules._loader import switch
+from batchrules._runner import vectorised
+from batchrules._runner.batch import Rows
+from batchrules._runner.causes import Failure
+from batchrules._runner.isolation.snapshot import Snapshot
+from batchrules._runner.loop import ParameterWrite
+from batchrules._runner.problem import LossError, Part, Problem
+from batchrules._runner.workarounds import overrides
+from batchrules._runner.workarounds.aids import ALL_AIDS, SELECTIONS, Aids, Notes
+from batchrules._runner.workarounds.branches import Branches, Disagreement
+
+Outcome = Part | Failure | None  # None if the branches have ended the run.
+
+# A loop would not help with these. In doubt, it is run to find out.
+_FINAL = (LossError, ParameterWrite, MemoryError, torch.OutOfMemoryError, Warning)
+_CAUGHT = Failure(
+    "It catches an error that is vmap's, or that only some samples raise.", lasting=False
+)
+
+
+class Attempts:
+    """Remembers the aids that one mode of a model needs."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self.needs = Aids()
+        self._aids = frozenset(ALL_AIDS)
+
+    def run(
+        self, problem: Problem, snapshot: Snapshot, rows: Rows, branches: Branches, factored: bool
+    ) -> tuple[Outcome, Notes]:
+        needs = self.needs
+
+        def once() -> tuple[Outcome, Notes]:
+            branches.taken.clear()
+            run = vectorised.Run(problem, needs, branches)
+            try:
+                return self._outcome(problem, run, rows, branches, factored), run.notes
+            finally:
+                snapshot.restore()
+                run.escapes.settle()
+
+        while True:
+            outcome, notes = once()
+            if not isinstance(outcome, Failure):
+                self.needs = replace(needs, aids=self.needs.aids | (needs.aids & notes.used))
+                return outcome, notes
+            if notes.unequal:
+                # Keeping only the draws that select equally many would skew them.
+                if once()[1].unequal != notes.unequal:
+                    self._aids -= {SELECTIONS}
+                    self.needs = replace(self.needs, aids=self.needs.aids - {SELECTIONS})
+                return outcome, notes
+            tried, needs = needs, needs.after(notes, self._aids)
+            if needs == tried:
+                return outcome, notes
+
+    def _outcome(
+        self, problem: Problem, run: vectorised.Run, rows: Rows, branches: Branches, factored: bool
+    ) -> Outcome:
+        try:
+            with switch.strict() if self._strict else nullcontext(), overrides.uncompiled():
+                part = run.part(rows, factored)
+        except (Disagreement, Exception) as error:
+            if branches.ended:  # The signal may have been turned into another error.
+                return None
+            if not isinstance(error, Exception) or isinstance(error, _FINAL):
+                raise
+            failure = Failure.of(error, problem.model)
+            error.__traceback__ = None  # It is in a cycle with frames that will hold the result.
+            return failure
+        return None if branches.ended else _CAUGHT if run.notes.caught else part

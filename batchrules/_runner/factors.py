@@ -1,0 +1,131 @@
+"""Takes the factors that layers/factors.cpp hands over during a backward pass, as terms.
+
+Each tensor arrives with the samples first, or with a first dimension of 1 if they share it.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules import _torch
+from batchrules._loader import library
+from batchrules._reductions.terms import Lookup, Outer, Patches, Term
+
+_MEAN, _MAX = 1, 2  # The modes of a bag.
+_local = threading.local()
+
+
+@contextmanager
+def collected(size: int) -> Iterator[dict[int, list[Term]]]:
+    """The terms of this thread's run of `size` samples, by the number of their parameter."""
+    before = getattr(_local, "run", None)
+    terms: dict[int, list[Term]] = {}
+    try:
+        _local.run = size, terms
+        yield terms
+    finally:
+        _local.run = before
+
+
+def divert(loss: Tensor, parameters: list[Tensor]) -> bool:
+    """Before the last backward pass alone, so that one inside the loss gets whole gradients.
+
+    Tells whether some parameter will get both factors and a dense gradient.
+    """
+    with _torch.without_function_modes():
+        return torch.ops.batchrules._factor.default(loss, parameters)
+
+
+def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:
+    def register(make: Callable[..., list[Term]]) -> None:
+        @functools.wraps(make)
+        def receive(parameter: int, *values: Any) -> None:
+            size, terms = _local.run
+            with _torch.without_function_modes(), _torch.without_transforms():
+                spread = [
+                    v.expand(size, *v.shape[1:]) if isinstance(v, Tensor) and len(v) != size else v
+                    for v in values
+                ]
+                terms.setdefault(parameter, []).extend(make(*spread))
+
+        library.define(f"{make.__name__}(int parameter, int first, {arguments}) -> ()", receive)
+
+    return register
+
+
+def _tokens(tensor: Tensor) -> Tensor:
+    """[B, *, D] -> [B, T, D]"""
+    return tensor.reshape(len(tensor), -1, tensor.shape[-1])
+
+
+@_receives("Tensor left, Tensor right")
+def _outer(first: int, left: Tensor, right: Tensor) -> list[Term]:
+    return [Outer(first, _tokens(left), _tokens(right))]
+
+
+@_receives(
+    "Tensor grad, Tensor images, int[] filter, int[] stride, int[] padding, int[] dilation, "
+    "int groups"
+)
+def _patches(first: int, grad: Tensor, images: Tensor, *options: Any) -> list[Term]:
+    """[B, N, O, *places] and [B, N, C, *S]. Each group is a block of filters."""
+    *window, groups = options
+    places = tuple(grad.shape[3:])
+    window = [tuple(values * len(places) if len(values) == 1 else values) for values in window]
+    lefts = _tokens(grad.movedim(2, -1)).chunk(groups, 2)
+    return [
+        Outer(first + i * left.shape[2], left, Patches(channels, places, *window))
+        for i, (left, channels) in enumerate(zip(lefts, images.chunk(groups, 2)))
+    ]
+
+
+@_receives("Tensor grad, Tensor indices, int padding, bool by_frequency")
+def _lookup(
+    first: int, grad: Tensor, indices: Tensor, padding: int, by_frequency: bool
+) -> list[Term]:
+    indices, rows = indices.reshape(len(indices), -1).long(), _tokens(grad)
+    if by_frequency:
+        rows = rows / _frequencies(indices)[:, :, None]
+    if first or padding >= 0:
+        indices = (indices + first).masked_fill_(indices == padding, -1)
+    return [Lookup(indices, rows)]
+
+
+@_receives(
+    "Tensor grad, Tensor indices, Tensor offsets, Tensor? scales, Tensor bags, Tensor sizes, "
+    "Tensor maxima, int mode, int padding, bool by_frequency"
+)
+def _bags(first: int, grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> list[Term]:
+    """[B, bags, D] and [B, n]: each index gets its share of its bag's gradient."""
+    scales, bags, sizes, maxima, mode, padding, by_frequency = rest
+    indices, count = indices.long(), grad.shape[1]
+    if indices.shape[1] == 0:
+        return []
+    if bags.shape != indices.shape:  # The forward kernel has left them out.
+        places = torch.arange(indices.shape[1], device=indices.device).repeat(len(indices), 1)
+        bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    ignored, bags = (indices == padding) | (bags >= count), bags.long().clamp(0, count - 1)
+    own = bags[:, :, None].expand(-1, -1, grad.shape[2])
+    rows = grad.gather(1, own)
+    if mode == _MAX:  # An index may be in its bag more than once.
+        repeats = _frequencies(indices * count + bags)[:, :, None]
+        rows = rows.where(maxima.gather(1, own) == indices[:, :, None], 0) / repeats
+    if mode == _MEAN:
+        rows = rows / sizes.gather(1, bags).clamp(min=1)[:, :, None]
+    if scales is not None:
+        rows = rows * scales[:, :, None]
+    if by_frequency:
+        rows = rows / _frequencies(indices)[:, :, None]
+    return [Lookup((indices + first).masked_fill_(ignored, -1), rows)]
+
+
+def _frequencies(indices: Tensor) -> Tensor:
+    """[B, n] -> [B, n]: how often each occurs in its sample."""
+    indices = indices.contiguous()
+    ordered = indices.sort(1).values
+    return torch.searchsorted(ordered, indices, right=True) - torch.searchsorted(ordered, indices)

@@ -1,0 +1,1 @@
+"""What keeps one sample from the next, and the model as it was."""

@@ -1,0 +1,45 @@
+"""Makes plain again the transformed tensors that a model keeps: in a cache, a log or a hook."""
+
+import gc
+
+from torch import Tensor
+
+from batchrules import _torch
+from batchrules._loader import library
+
+
+class Escapes:
+    """Of one gradient transform. Counting is free, so they are sought only if there are any."""
+
+    def __init__(self) -> None:
+        self._library = library.load()
+        self._life: int | None = None
+
+    def start(self) -> None:
+        """Inside the transform."""
+        self._life = self._library.batchrules_life()
+
+    def settle(self) -> None:
+        """After it. One that differed by sample gets the last sample's value, as in a loop."""
+        life, self._life = self._life, None
+        if life is None:
+            return
+        library = self._library
+        try:
+            for generation in range(len(gc.get_count())):  # They are young, so most end early.
+                if not library.batchrules_survivors(life):
+                    break
+                for each in [x for x in gc.get_objects(generation) if issubclass(type(x), Tensor)]:
+                    with _torch.without_function_modes():
+                        if library.batchrules_is_survivor(life, _torch.address_of(each)):
+                            library.swap_contents(each, _plain(each))
+        finally:
+            library.batchrules_forget_life(life)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    value = _torch.unwrapped(tensor)[0]
+    if _torch.level_of(value) == -1:
+        return value.detach()
+    values, dim = _torch.unwrapped(value)
+    return values.detach().select(dim or 0, -1).clone()

@@ -1,0 +1,101 @@
+"""The states of random number generators, to tell whether a model has drawn from them."""
+
+import importlib
+import inspect
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from batchrules import _torch
+
+
+def _numpy() -> Any:
+    """NumPy is optional, and loads its generator only at the first use."""
+    return importlib.import_module("numpy.random") if sys.modules.get("numpy") else None
+
+
+class PythonRandomState:
+    """The generators that vmap does not see, so that all samples would share a draw.
+
+    They are the global ones, and those among `held` or that the loss refers to.
+    """
+
+    def __init__(self, loss: Any, held: Iterable[Any] = ()) -> None:
+        numpy = _numpy()
+        kinds = {random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())}
+        near = [getattr(x, "__self__", x) if inspect.isroutine(x) else x for x in _referred(loss)]
+        self._generators = [random, *[numpy] * bool(numpy)]
+        self._generators += [each for each in (*held, *near) if type(each) in kinds]
+
+    def _states(self) -> list[Any]:
+        return [
+            each.getstate()
+            if hasattr(each, "getstate")
+            else each.get_state(legacy=False)
+            if hasattr(each, "get_state")
+            else each.bit_generator.state
+            for each in self._generators
+        ]
+
+    def state(self) -> Any:
+        """One that can be compared."""
+        return list(map(_flat, self._states()))
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        """Afterwards, these and PyTorch's default generators are as they were."""
+        before = self._states()
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        try:
+            with torch.random.fork_rng(gpus):
+                yield
+        finally:
+            for each, state in zip(self._generators, before):
+                if hasattr(each, "bit_generator"):
+                    each.bit_generator.state = state
+                else:
+                    (each.setstate if hasattr(each, "setstate") else each.set_state)(state)
+
+
+def _referred(function: Any) -> list[Any]:
+    """The variables that a function captures, or the attributes of another callable."""
+    if not inspect.isfunction(function):
+        return list(getattr(getattr(function, "__self__", function), "__dict__", {}).values())
+    names = function.__code__.co_names
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is still empty.
+            found.append(cell.cell_contents)
+    return found
+
+
+def _flat(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_flat(value) for value in state.values()]
+    return state.tobytes() if hasattr(state, "tobytes") else state
+
+
+class TorchRandomState:
+    """PyTorch's default generators, as they are now."""
+
+    def __init__(self) -> None:
+        with _torch.without_transforms():
+            self._states = self._now()
+
+    @staticmethod
+    def _now() -> list[torch.Tensor]:
+        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *gpus]
+
+    def rewind(self) -> None:
+        with _torch.without_transforms():
+            torch.set_rng_state(self._states[0])
+            torch.cuda.set_rng_state_all(self._states[1:])
+
+    def was_drawn(self) -> bool:
+        with _torch.without_transforms():
+            return not all(map(torch.equal, self._states, self._now()))

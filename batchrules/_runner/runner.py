@@ -1,0 +1,105 @@
+"""What `per_sample_grad` and its kin share: checks, the model's lock, and warnings."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchrules._runner.batch import Batch
+from batchrules._runner.isolation import interrupts
+from batchrules._runner.isolation.model import Model, lock_of
+from batchrules._runner.isolation.snapshot import Snapshot
+from batchrules._runner.problem import Problem
+from batchrules._runner.scheduler import Job, Scheduler
+from batchrules._runner.workarounds import overrides
+
+BATCH_NORM = (
+    "BatchNorm in train mode normalises each sample by its own statistics and leaves the running "
+    "ones untouched, which differs from a batched forward pass."
+)
+BATCH_NORM_REMEDY = "Call .eval() on these layers, or use GroupNorm."
+_OPACUS_HOOKS = (
+    "the model carries Opacus's hooks, which would store every sample's gradient once more. Take "
+    "PrivacyEngine from batchrules.opacus, or remove them with to_standard_module()."
+)
+
+
+class Runner:
+    """`private` refuses what would let one sample reach the gradient of another."""
+
+    def __init__(
+        self,
+        name: str,
+        model: nn.Module,
+        loss: Callable[..., Any],
+        strict: bool,
+        private: bool = False,
+        **options: bool,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{name}: model must be an nn.Module, not {type(model).__name__}")
+        if not callable(loss):
+            raise TypeError(f"{name}: loss must be callable, not {type(loss).__name__}")
+        self._name, self._model, self._loss = name, model, loss
+        self._private, self._options = private, options
+        self._lock = lock_of(model)
+        with self._lock:
+            Model(model, name)
+        self.scheduler = Scheduler(strict)
+        self._warned: set[str] = set()
+
+    @contextmanager
+    def prepared(self, args: Any, kwargs: Any) -> Iterator[tuple[Problem, Snapshot]]:
+        """Autograd is on, whatever the caller has switched off."""
+        inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        with self._lock, interrupts.held(), inference or nullcontext(), torch.enable_grad():
+            model, batch = Model(self._model, self._name), Batch(args, kwargs, self._name)
+            options = {**self._options, "may_write_parameters": not self._private}
+            with overrides.applied(model):
+                yield Problem(self._name, model, self._loss, batch, **options), Snapshot(model)
+
+    @contextmanager
+    def job(self, args: Any, kwargs: Any) -> Iterator[Job]:
+        with self.prepared(args, kwargs) as (problem, snapshot):
+            model = problem.model
+            doubts = [problem.batch.unsplit(), _OPACUS_HOOKS if model.has_opacus_hooks() else None]
+            for doubt in filter(None, doubts):
+                if self._private:
+                    raise ValueError(f"{self._name}: {doubt}")
+                self._warn(doubt, f": {doubt}")
+
+            job = self.scheduler.start(problem, snapshot)
+            yield job
+            # Under a bound, a batch's own data must not decide whether the call fails.
+            if not self._private:
+                job.expect_parameters()
+
+        if BATCH_NORM not in self._warned and (layers := model.batch_norms()):
+            which = f"Layers: {layers[0] or 'the model'}{', ...' * (len(layers) > 1)}"
+            self._warn(BATCH_NORM, f": {BATCH_NORM} {BATCH_NORM_REMEDY} {which}")
+        if new := {k: place for k, place in self.scheduler.loops.items() if k not in self._warned}:
+            why = " ".join(f"{cause} ({place})" for cause, place in new.items())
+            text = f" runs a loop over samples, which is slow: {why}"
+            self._warn(why, f"{text}\nbatchrules.diagnose lists every obstacle.")
+            self._warned.update(new)
+
+    def _warn(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(self._name + text, stacklevel=5)
+
+
+def check_chunk_size(name: str, chunk_size: object) -> None:
+    if chunk_size is not None and (not isinstance(chunk_size, Integral) or int(chunk_size) < 1):
+        raise ValueError(
+            f"{name}: chunk_size must be a positive integer or None, not {chunk_size!r}"
+        )
+
+
+def chunks(size: int, chunk_size: int | None) -> list[range]:
+    step = chunk_size or max(size, 1)
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]

@@ -1,0 +1,156 @@
+"""Many samples at once: vmap over a gradient transform.
+
+The transforms are entered by hand because `torch.func.grad` keeps the graph for a second
+derivative, and forbids the saved-tensor hooks that activation checkpointing is made of.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from batchrules import _torch
+from batchrules._runner import factors
+from batchrules._runner.batch import Rows
+from batchrules._runner.isolation import interrupts, swaps
+from batchrules._runner.isolation.escapes import Escapes
+from batchrules._runner.isolation.model import is_small
+from batchrules._runner.isolation.watch import Watch
+from batchrules._runner.loop import graph_nodes, parameter_write
+from batchrules._runner.problem import Part, Problem
+from batchrules._runner.workarounds import custom_functions
+from batchrules._runner.workarounds.aids import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Aids, Notes
+from batchrules._runner.workarounds.branches import Branches
+from batchrules._runner.workarounds.python_values import PythonValues
+from batchrules._runner.workarounds.scratch import OwnScratch
+from batchrules._runner.workarounds.selections import EqualSelections
+
+
+@contextmanager
+def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
+    caching = torch.is_autocast_cache_enabled()
+    with (
+        _torch.vmap_increment_nesting(size, "different") as vmap_level,
+        branches.watching(vmap_level),
+        _torch.grad_increment_nesting() as grad_level,
+        _torch.enable_inplace_requires_grad(True),
+        torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
+    ):
+        try:
+            torch.set_autocast_cache_enabled(False)  # It would keep transformed weights.
+            yield vmap_level, grad_level
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+
+class Run:
+    """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
+
+    def __init__(self, problem: Problem, needs: Aids, branches: Branches) -> None:
+        self._problem, self._needs, self._branches = problem, needs, branches
+        self.notes, self.escapes = Notes(), Escapes()
+
+    def part(self, rows: Rows, factored: bool = False) -> Part:
+        problem, model, size = self._problem, self._problem.model, len(rows)
+        outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
+        originals = [*model.parameters, *outside]
+        weights = [problem.alias(tensor) for tensor in originals]
+        inputs = [problem.alias(tensor) for tensor in problem.batch.rows(rows)]
+        shared, own = self._written_state(size)
+
+        with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
+            self.escapes.start()
+            stack.enter_context(self._watching(inputs, level))
+            leaves = (_torch.tracked(weight, grad_level).requires_grad_() for weight in weights)
+            contents = {t: swaps.imitate(t, leaf) for t, leaf in zip(originals, leaves)}
+            contents |= {t: _torch.tracked(copy, grad_level) for t, copy in shared.items()}
+            for tensor, copy in own.items():
+                contents[tensor] = _torch.tracked(_torch.batched(copy, level), grad_level)
+            sample = [_torch.batched(tensor, level).unsqueeze(0) for tensor in inputs]
+            if self._needs.inputs:
+                sample = [tensor.clone() for tensor in sample]
+            for tensor, original in zip(sample, problem.batch.tensors):
+                if original.requires_grad:
+                    tensor.requires_grad_()
+
+            stack.enter_context(swaps.swapped(model, list(contents), list(contents.values())))
+            self._enter_aids(stack, sample[0], level, grad_level)
+            terms = stack.enter_context(factors.collected(size)) if factored else {}
+            with interrupts.Allowed():
+                loss, aux = problem.evaluate(sample)
+                found = self._gradients(loss, factored)
+
+        losses = _torch.unbatched(loss, level, size)
+        _refuse_hidden_parameters(problem, weights, losses)
+        gradients = [None if g is None else _torch.unbatched(g, level, size) for g in found]
+        if aux is not None:
+            stacked = lambda tensor: problem.alias(_torch.unbatched(tensor, level, size))
+            aux = _torch.pytree.tree_map_only(Tensor, stacked, aux)
+        return Part(gradients, problem.alias(losses), aux, terms)
+
+    def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """Copies that the samples share, and copies with a row for each."""
+        state, needs = self._problem.model.state, self._needs
+        written = [state[name] for name in needs.state if name in state]
+        own = [tensor for tensor in written if needs.own_state and is_small(tensor)]
+        shared = [tensor for tensor in written if not (needs.own_state and is_small(tensor))]
+        return dict(zip(shared, swaps.copies(shared))), dict(zip(own, swaps.copies(own, size)))
+
+    @contextmanager
+    def _watching(self, inputs: list[Tensor], level: int) -> Iterator[None]:
+        problem, model, notes = self._problem, self._problem.model, self.notes
+        guarded = dict(model.state)
+        if not problem.may_write_parameters:
+            guarded |= dict(zip(model.names, model.parameters)) | model.frozen
+        tensors = [*guarded.values(), *inputs]
+        watch = Watch(tensors, [True] * len(tensors), level, leaves=bool(self._needs.aids))
+        try:
+            with watch:
+                yield
+        finally:
+            names, writes = list(guarded), watch.take_writes()
+            notes.operators, notes.leaves = watch.loops, list(watch.leaves.values())
+            notes.own_generator = bool(watch.generators)
+            notes.caught |= bool(watch.record.errors or writes)
+            notes.inputs = any(index >= len(names) for index in writes)
+            notes.state = {names[index] for index in writes if index < len(names)}
+            for name in notes.state - model.state.keys():
+                raise parameter_write(problem, name) from None
+
+    def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int, grad_level: int) -> None:
+        aids, notes = self._needs.aids, self.notes
+        # An outer graph would go through the Function's forward, and not through its backward.
+        if FUNCTIONS in aids and not self._problem.create_graph:
+            stack.enter_context(custom_functions.as_plain_operators(grad_level, notes))
+        if SELECTIONS in aids:
+            stack.enter_context(EqualSelections(level, notes))
+        if VALUES in aids:
+            stack.enter_context(PythonValues(notes))
+        if SCRATCH in aids:
+            stack.enter_context(OwnScratch(batched, level, self._needs, notes))
+
+    def _gradients(self, loss: Tensor, factored: bool) -> Sequence[Tensor | None]:
+        leaves = self._problem.model.parameters
+        if not loss.requires_grad:
+            return [None] * len(leaves)
+        # From a seed that the samples share, the gradient of a penalty is computed and held once.
+        mixed = factored and factors.divert(loss, leaves)
+        self.notes.shared_seed = mixed and not self._needs.own_seeds
+        seed = torch.ones_like(loss)
+        if self.notes.shared_seed:
+            seed = torch.ones((), dtype=loss.dtype, device=loss.device)
+        return _torch.gradients(loss, tuple(leaves), self._problem.create_graph, seed)
+
+
+def _refuse_hidden_parameters(problem: Problem, weights: list[Tensor], tensor: Tensor) -> None:
+    """A tensor that was computed from a parameter before the call has a graph of its own."""
+    if not tensor.requires_grad:
+        return
+    names = dict(zip(map(id, problem.model.parameters), problem.model.names))
+    for node in graph_nodes(tensor, stop={weight.grad_fn for weight in weights}):
+        if name := names.get(id(getattr(node, "variable", None))):
+            raise RuntimeError(
+                f"the parameter {name} is used through a tensor that was computed from it before "
+                "the call, such as a stored view. Compute that in the forward pass."
+            )

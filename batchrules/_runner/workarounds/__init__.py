@@ -1,0 +1,1 @@
+"""What gets model code past vmap's refusals."""
