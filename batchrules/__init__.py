@@ -1,15 +1,20 @@
 """Batching rules for torch.func.vmap. Importing the package switches them on."""
 
 from batchrules._api.by_value import split_by_value
-from batchrules._api.clipped import clipped_grad
+from batchrules._api.clipped import ClippedGradients, clipped_grad
 from batchrules._api.gradients import per_sample_grad
-from batchrules._api.lazy import lazy_grad
+from batchrules._api.lazy import LazyGradients, lazy_grad
 from batchrules._diagnose.diagnose import diagnose
+from batchrules._diagnose.report import Obstacle, Report
 from batchrules._loader import switch
 from batchrules._loader.switch import disable, disabled, enable, is_enabled, portable, rules, strict
 
 __version__ = "0.1.0"
 __all__ = [
+    "ClippedGradients",
+    "LazyGradients",
+    "Obstacle",
+    "Report",
     "clipped_grad",
     "diagnose",
     "disable",

@@ -12,6 +12,7 @@ for batch in loader:
 
 import os
 import secrets
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from opacus.optimizers import DistributedDPOptimizer, DPOptimizer
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Tensor, nn
 
-from batchrules._api.clipped import ClippedGradients
+from batchrules import ClippedGradients
 from batchrules._runner.isolation.model import Model
 
 __all__ = ["PrivacyEngine", "entropy_generator"]
@@ -34,6 +35,7 @@ _ALLOWED: dict[str, list[object]] = {
     "wrap_model": [True],
     "rand_on_empty": [False],  # A made-up sample would be added where the batch has none.
 }
+_SPENT: "weakref.WeakSet[ClippedGradients]" = weakref.WeakSet()
 _TWISTER = slice(24, 24 + 624 * 8)  # Its words, among the bytes of a CPU generator's state.
 
 
@@ -82,13 +84,12 @@ class _Optimizer(DPOptimizer):
             raise TypeError(
                 f"accumulate: expected a result of clipped_grad, not {type(result).__name__}"
             )
-        terms = result._terms
-        if terms.max_norm != self.max_grad_norm:
+        if result.sensitivity != self.max_grad_norm:
             raise ValueError(
-                f"accumulate: the gradients were clipped to {terms.max_norm}, but the noise is "
+                f"accumulate: the gradients were clipped to {result.sensitivity}, but the noise is "
                 f"sized for {self.max_grad_norm}. Give clipped_grad the optimizer's max_grad_norm."
             )
-        if terms.grouped:
+        if result.groups is not None:
             raise ValueError(
                 "accumulate: Opacus samples and accounts by rows, which group_by does not clip"
             )
@@ -99,17 +100,18 @@ class _Optimizer(DPOptimizer):
                 "accumulate: two Poisson batches may share a sample, so each needs its own step. "
                 "To save memory, give clipped_grad a chunk_size, or use BatchMemoryManager."
             )
-        if terms.spent:
+        if result in _SPENT:
             raise ValueError("accumulate: this result has been added before, and would count twice")
-        sums = dict(zip(terms.parameters, result.sum.values()))
+        sums = dict(zip(result.parameters.values(), result.sum.values()))
         if not sums.keys() >= set(self.params):
             raise ValueError("accumulate: the result is of another model than the optimizer's")
         carried = self.params[0].summed_grad is not None
-        self._bound = max(terms.max_norm, self._bound * carried)
+        self._bound = max(result.sensitivity, self._bound * carried)
         for parameter in self.params:
             before = parameter.summed_grad
             parameter.summed_grad = sums[parameter] if before is None else before + sums[parameter]
-        self._batches, terms.spent = self._batches + 1, True
+        self._batches += 1
+        _SPENT.add(result)
 
     @property
     def grad_samples(self) -> list[Tensor]:

@@ -23,22 +23,26 @@ from batchrules._runner.scheduler import Job
 _NAME = "clipped_grad"
 
 
-@dataclass
-class _Terms:
-    """What an optimizer must know of a sum before it adds noise."""
-
-    parameters: list[Tensor]
-    max_norm: float
-    grouped: bool
-    spent: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ClippedGradients:
-    sum: dict[str, Tensor]  # By parameter.
-    norms: Tensor  # Before clipping: one a sample, or one a group by rising id. Not private.
-    losses: Tensor  # One a sample. Not private.
-    _terms: _Terms = field(repr=False)
+    """What the function from `clipped_grad` returns. Only `sum` is bounded, and it has no noise.
+
+    Attributes:
+        sum: The sum of the clipped gradients, by the parameter's name.
+        sensitivity: The most that adding or removing one sample, or one group, moves `sum`, in the
+            Euclidean norm over all parameters.
+        norms: Those of the whole gradients before clipping: one a sample, or one a group.
+        losses: One a sample.
+        groups: With `group_by`, the id of each entry of `norms`, in rising order. Otherwise None.
+        parameters: The model's own parameters, by the same names as `sum`.
+    """
+
+    sum: dict[str, Tensor]
+    sensitivity: float
+    norms: Tensor
+    losses: Tensor
+    groups: list[int] | None
+    parameters: dict[str, Tensor] = field(repr=False)
 
 
 class _Column:
@@ -67,9 +71,8 @@ class _Clipper:
 
     factored = True
 
-    def __init__(self, model: Model, max_norm: float, grouped: bool) -> None:
-        self._terms = _Terms(model.parameters, max_norm, grouped)
-        self._names = model.names
+    def __init__(self, model: Model, max_norm: float) -> None:
+        self._max_norm, self._parameters = max_norm, dict(zip(model.names, model.parameters))
         self.layouts = list(map(Layout.of, model.parameters))
         self._devices = {layout.device.type for layout in self.layouts}
         self._sum = ClippedSum(self.layouts, max_norm)
@@ -105,11 +108,16 @@ class _Clipper:
         with arithmetic.plain(*self._devices):
             self._norms.add([number], self._sum.add(total.finish()))
 
-    def finish(self) -> ClippedGradients:
+    def finish(self, groups: list[int] | None = None) -> ClippedGradients:
         dtype, empty = gradient.widest(self.layouts), self.layouts[0].zeros(0)
-        sums = dict(zip(self._names, self._sum.finish()))
+        sums = dict(zip(self._parameters, self._sum.finish()))
         return ClippedGradients(
-            sums, self._norms.finish(empty).to(dtype), self._losses.finish(empty), self._terms
+            sums,
+            self._max_norm,
+            self._norms.finish(empty).to(dtype),
+            self._losses.finish(empty),
+            groups,
+            self._parameters,
         )
 
 
@@ -205,9 +213,9 @@ def clipped_grad(
             raise TypeError(
                 f"{_NAME}: the call lacks the keyword argument {group_by}, which group_by names"
             )
-        ids = None if group_by is None else kwargs.pop(group_by)
+        ids: Any = None if group_by is None else kwargs.pop(group_by)
         with runner.job(args, kwargs) as job:
-            clipper = _Clipper(job.problem.model, float(max_norm), ids is not None)
+            clipper = _Clipper(job.problem.model, float(max_norm))
             size = job.problem.batch.size
             if group_by is None:
                 for chunk in chunks(size, chunk_size):
@@ -218,6 +226,6 @@ def clipped_grad(
                 clipper.add_large_group(job, number, groups.pop(number), most)
             for some in _packed(groups, most):
                 clipper.add_groups(job, some)
-            return clipper.finish()
+            return clipper.finish(sorted(set(ids.tolist())))
 
     return clipped

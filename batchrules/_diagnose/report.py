@@ -11,6 +11,8 @@ COSTS = ("error", "coupled", "loop", "split", "none")
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Something in a model or a loss that slows its per-sample gradients, or voids them."""
+
     what: str  # The operator or construct.
     module: str | None  # The path in the model, "" for the model itself, None outside it.
     file: str
@@ -27,6 +29,8 @@ class Obstacle:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `diagnose` has found. Print it, or read its fields."""
+
     obstacles: list[Obstacle]  # The costliest first.
     batch_size: int
     result_bytes: int
