@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from per_sample import check, output_loss
+from per_sample import assert_same, check, counted, loop_gradients, output_loss
 
 import batchrules
 
@@ -93,11 +93,6 @@ def text_loss(model, **batch):
     return model(**batch).loss
 
 
-@pytest.mark.parametrize("name", LANGUAGE_MODELS)
-def test_transformers_with_padding(name):
-    check(language_model(name).eval(), text_loss, **padded_batch())
-
-
 def test_a_classifier_that_selects_its_labels():
     model = language_model("DebertaV2ForSequenceClassification").eval()
     check(model, text_loss, **padded_batch() | {"labels": torch.tensor([0, 1, 1])})
@@ -113,8 +108,44 @@ def test_lora(checkpointing):
     check(model, text_loss, **padded_batch())
 
 
-def test_diagnose_finds_the_branch_on_the_mask():
+def runs_of_a_later_call(model, loss, batch):
+    expected, loss = loop_gradients(model, loss, **batch), counted(loss)
+    gradients_of = batchrules.per_sample_grad(model, loss, strict=True)
+    assert_same(gradients_of(**batch), expected)
+    loss.runs.clear()
+    assert_same(gradients_of(**batch), expected)
+    return len(loss.runs)
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_a_padded_batch_runs_once(name):
+    assert runs_of_a_later_call(language_model(name).eval(), text_loss, padded_batch()) == 1
+
+
+def test_a_batch_without_padding_needs_no_mask(monkeypatch):
+    masks, attention = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*args, attn_mask, **kwargs):
+        masks.append(attn_mask)
+        return attention(*args, attn_mask=attn_mask, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    batch = padded_batch() | {"attention_mask": torch.ones_like(REAL)}
+    assert runs_of_a_later_call(language_model("LlamaForCausalLM"), text_loss, batch) == 1
+    assert masks and all(mask is None for mask in masks)
+
+
+def test_a_padded_batch_still_splits_at_a_branch_of_its_own():
+    """Within each part the masks are alike, as they were not in the whole batch."""
+
+    def loss(model, **batch):
+        return text_loss(model, **batch) * (2 if batch["attention_mask"].all() else 1)
+
+    batch = {name: rows[[0, 1, 0, 1]] for name, rows in padded_batch().items()}
+    assert runs_of_a_later_call(language_model("LlamaForCausalLM"), loss, batch) == 3
+
+
+def test_diagnose_finds_no_branch_on_the_mask():
     report = batchrules.diagnose(language_model("BertForMaskedLM"), text_loss, **padded_batch())
-    assert {obstacle.cost for obstacle in report.obstacles} == {"split"}
-    assert any("transformers" in obstacle.file for obstacle in report.obstacles)
+    assert report.obstacles == []
     assert report.max_difference < 1e-4 * report.max_gradient

@@ -29,6 +29,7 @@ from batchrules._runner.isolation.random_state import PythonRandomState, TorchRa
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop
 from batchrules._runner.problem import Problem
+from batchrules._runner.workarounds import padding
 from batchrules._runner.workarounds.aids import SELECTIONS, VALUES, Aids
 from batchrules._runner.workarounds.branches import Branches
 from batchrules._runner.workarounds.scratch import is_new
@@ -101,7 +102,7 @@ class Survey(TorchFunctionMode):
             self._mark([*model.parameters, *model.frozen.values()], _SHARED)
             self._mark(list(model.state.values()), _SCRATCH)
             self._mark(sample, _OWN)
-            with self:
+            with self, padding.unread(lambda tensor: self._kind(tensor) == _OWN):
                 problem.evaluate(sample)
 
         self._loop.run(row, forward)

@@ -19,7 +19,7 @@ from batchrules._runner.isolation.model import is_small
 from batchrules._runner.isolation.watch import Watch
 from batchrules._runner.loop import graph_nodes, parameter_write
 from batchrules._runner.problem import Part, Problem
-from batchrules._runner.workarounds import custom_functions
+from batchrules._runner.workarounds import custom_functions, padding
 from batchrules._runner.workarounds.aids import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Aids, Notes
 from batchrules._runner.workarounds.branches import Branches
 from batchrules._runner.workarounds.python_values import PythonValues
@@ -33,6 +33,7 @@ def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
     with (
         _torch.vmap_increment_nesting(size, "different") as vmap_level,
         branches.watching(vmap_level),
+        padding.in_one_run(vmap_level, branches),
         _torch.grad_increment_nesting() as grad_level,
         _torch.enable_inplace_requires_grad(True),
         torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
