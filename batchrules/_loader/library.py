@@ -38,6 +38,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_deferrals": (ctypes.c_int64, [ctypes.c_char_p]),
     "batchrules_kernel_calls": (ctypes.c_char_p, []),
     "batchrules_vector_path": (ctypes.c_char_p, []),
+    "batchrules_allow_amx": (ctypes.c_int, [ctypes.c_int]),
 }
 
 _lock = threading.Lock()
@@ -166,3 +167,8 @@ def kernel_calls() -> dict[str, int]:
 def vector_path() -> str:
     """The instruction set of the fused kernels: "avx512", "avx2" or "baseline"."""
     return str(load().batchrules_vector_path().decode())
+
+
+def allow_amx(allowed: bool) -> bool:
+    """Switches the products on AMX on or off, for the process. Returns whether they now use it."""
+    return bool(load().batchrules_allow_amx(allowed))

@@ -10,6 +10,10 @@
 #include <atomic>
 #include <deque>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "batchrules/kernels/simd/norm.h"
 
 namespace batchrules::simd {
@@ -24,6 +28,18 @@ std::deque<Counter>& counters() {
   static auto* all = new std::deque<Counter>;
   return *all;
 }
+
+// PyTorch asks only for AMX's tiles. A virtual machine may offer them without the bfloat16 product.
+bool multiplies_bfloat16_tiles() {
+#if defined(__x86_64__) && !defined(BATCHRULES_NO_AMX)
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx >> 22 & 1);
+#else
+  return false;
+#endif
+}
+
+std::atomic<bool> matrix_unit_allowed = true;
 
 }  // namespace
 
@@ -44,8 +60,8 @@ Path path() {
 }
 
 bool has_matrix_unit() {
-  static const bool granted = at::cpu::init_amx();
-  return granted;
+  static const bool granted = multiplies_bfloat16_tiles() && at::cpu::init_amx();
+  return granted && matrix_unit_allowed.load(std::memory_order_relaxed);
 }
 
 bool is_intel() {
@@ -97,4 +113,11 @@ extern "C" C10_EXPORT const char* batchrules_kernel_calls() {
 extern "C" C10_EXPORT const char* batchrules_vector_path() {
   constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
   return kNames[static_cast<int>(batchrules::simd::path())];
+}
+
+// For the benchmark that times products with AMX and without. Returns whether they now use it.
+extern "C" C10_EXPORT int batchrules_allow_amx(int allowed) {
+  using namespace batchrules::simd;
+  matrix_unit_allowed = allowed;
+  return path() == Path::kAvx512 && has_matrix_unit();
 }

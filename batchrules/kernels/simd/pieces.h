@@ -7,7 +7,8 @@
 
 #include "batchrules/kernels/simd/panel.h"
 
-#if defined(__AVX512F__) && __has_include(<amxbf16intrin.h>)  // The compiler knows of AMX.
+// The builder defines BATCHRULES_NO_AMX where the assembler lacks the instructions.
+#if defined(__AVX512F__) && !defined(BATCHRULES_NO_AMX)
 #define BATCHRULES_PIECES 1
 #else
 #define BATCHRULES_PIECES 0
