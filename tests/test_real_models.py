@@ -54,16 +54,18 @@ def test_stochastic_depth_draws_for_each_sample():
 
 @dtypes
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "side", "options"),
     [
-        ("test_vit", {"img_size": 48, "depth": 1}),
-        ("test_efficientnet", {}),
-        ("test_nfnet", {}),
+        ("test_vit", 48, {"img_size": 48, "depth": 1}),
+        # Its last batch norms need 4 x 4 values. Four can be nearly equal, and then rounding the
+        # weights once moves even the float64 gradient by 4e-4.
+        ("test_efficientnet", 128, {}),
+        ("test_nfnet", 48, {}),
     ],
 )
-def test_timm(name, options, dtype, tolerance):
+def test_timm(name, side, options, dtype, tolerance):
     model = vision("timm").create_model(name, num_classes=3, **options).to(dtype)
-    check(model, output_loss, torch.randn(2, 3, 48, 48).to(dtype), tolerance=tolerance)
+    check(model, output_loss, torch.randn(2, 3, side, side).to(dtype), tolerance=tolerance)
 
 
 DECODER = {"intermediate_size": 16, "num_key_value_heads": 1}
