@@ -3,7 +3,9 @@
 #   make test PY=python       the environment that you are in, with nothing installed into it
 TORCH ?=
 PYTHON ?= python3
-VENV ?= .venv$(if $(TORCH),-$(TORCH))
+# Only `wheel` and `check-install` take several releases. The first is that of the environment.
+RELEASE = $(firstword $(TORCH))
+VENV ?= .venv$(if $(RELEASE),-$(RELEASE))
 ARGS ?=
 
 ifeq ($(origin PY),command line)
@@ -19,7 +21,7 @@ VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
 CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test lint format bench asan operators check-operators check-install check-gpu differential clean
+.PHONY: demo test lint format bench wheel asan operators check-operators check-install check-gpu differential clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -65,8 +67,13 @@ check-gpu:
 differential: $(call needs,test)
 	PYTHONPATH=tests:$$PYTHONPATH $(PY) -m differential $(ARGS)
 
-check-install:
-	$(PYTHON) scripts/check_install.py $(ARGS)
+wheel: $(call needs,wheel)
+	BATCHRULES_DISABLE=1 $(PY) -m scripts.wheel $(TORCH)
+
+check-install: CHECKED = $(or $(TORCH),$(shell sed 's/torch==//' requirements-oldest.txt requirements-newest.txt))
+check-install: $(call needs,wheel)
+	BATCHRULES_DISABLE=1 $(PY) -m scripts.wheel $(CHECKED)
+	$(PYTHON) scripts/check_install.py --torch $(CHECKED) $(ARGS)
 
 clean:
 	rm -rf build dist *.egg-info .venv .venv-* .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -75,5 +82,5 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet $(if $(TORCH),'torch==$(TORCH)') --editable '.[$*]'
+	$(VENV)/bin/python -m pip install --quiet $(if $(RELEASE),'torch==$(RELEASE)') --editable '.[$*]'
 	touch $@

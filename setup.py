@@ -1,22 +1,28 @@
-"""Ships the C++ sources, and a binary too where torch can be seen.
+"""Ships the C++ sources, and binaries too: those of `make wheel`, or one where torch can be seen.
 
 Without a binary for the installed torch, the first import compiles one.
 """
 
 import functools
 import importlib.util
-import runpy
+import os
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 
 from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 PROJECT = Path(__file__).resolve().parent
-builder = SimpleNamespace(**runpy.run_path(str(PROJECT / "batchrules" / "_loader" / "build.py")))
+BINARIES = os.environ.get("BATCHRULES_WHEEL_BINARIES")  # A folder, from scripts/wheel.py.
+
+# The package's own __init__ needs torch, so the builder is imported under an empty one.
+sys.modules["batchrules"] = ModuleType("batchrules")
+sys.modules["batchrules"].__path__ = [str(PROJECT / "batchrules")]
+builder = importlib.import_module("batchrules._loader.build")
+del sys.modules["batchrules"]
 
 
 @functools.cache
@@ -42,7 +48,9 @@ class BuildPackage(build_py):
             target = package / "_source" / source.relative_to(PROJECT)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
-        if configure := configure_command():
+        if BINARIES:
+            shutil.copytree(BINARIES, package / "_binary")
+        elif configure := configure_command():
             torch = builder.Torch.installed()
             key = builder.binary_key(PROJECT, torch)
             tree = PROJECT / "build" / f"tree-{builder.digest(key, configure)}"
@@ -52,7 +60,7 @@ class BuildPackage(build_py):
 
 class Package(Distribution):
     def has_ext_modules(self) -> bool:
-        return configure_command() is not None
+        return bool(BINARIES or configure_command())
 
 
 class BuildWheel(bdist_wheel):

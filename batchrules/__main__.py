@@ -20,6 +20,7 @@ def _info() -> None:
     show("cache", cache.location())
     show("binary", cache.binary())
     show("vector path", library.vector_path())
+    show("AMX", "yes" if library.allow_amx(True) else "no")
     show("threads", torch.get_num_threads())
     show("operators", len(batchrules.rules()))
     show("on import", "off (BATCHRULES_DISABLE)" if build.flag("BATCHRULES_DISABLE") else "on")

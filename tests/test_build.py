@@ -1,20 +1,27 @@
 """The builder and the cache, on a stand-in project that compiles in a moment."""
 
 import ctypes
+import errno
+import fcntl
 import os
+import platform
+import re
 import shutil
 import signal
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from batchrules._loader import build, cache
-from batchrules._loader.build import BuildError
+from batchrules._loader import build, cache, locks, toolchain
+from batchrules._loader.errors import BuildError
+from scripts import wheel as wheel_script
 
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="not x86")
 CMAKE = """
 cmake_minimum_required(VERSION 3.18)
 project(stand_in LANGUAGES CXX)
@@ -117,7 +124,7 @@ def test_a_read_only_cache_serves_what_it_has(project, monkeypatch):
     def read_only(_):  # Permissions would not stop root.
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr(cache, "_locked", read_only)
+    monkeypatch.setattr(locks, "locked", read_only)
     assert cache.binary(project) == binary
     write_answer(project, 43)
     with pytest.raises(BuildError, match=r"Read-only.*Set BATCHRULES_CACHE_DIR"):
@@ -144,13 +151,52 @@ def test_the_default_place_of_the_cache(monkeypatch, tmp_path):
     assert cache.location() == tmp_path / "batchrules"
 
 
-def test_a_wheel_built_beside_torch_carries_its_binary_and_its_sources(project, tmp_path):
+@pytest.fixture
+def packaged(project):
+    """With what setup.py needs."""
     checkout = Path(__file__).parent.parent
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(checkout / name, project)
-    (project / "batchrules/_loader").mkdir()
-    for name in ("__init__.py", "_loader/__init__.py", "_loader/build.py", "py.typed"):
+    shutil.copytree(checkout / "batchrules/_loader", project / "batchrules/_loader")
+    for name in ("__init__.py", "py.typed"):
         shutil.copy(checkout / "batchrules" / name, project / "batchrules" / name)
+
+
+@pytest.mark.usefixtures("packaged")
+def test_one_wheel_serves_several_releases_without_a_compiler(project, tmp_path, monkeypatch):
+    torches = [build.Torch(f"2.{n}.0+cu130", f"commit {n}", True, Path("/")) for n in (11, 16)]
+    with (project / "CMakeLists.txt").open("a") as file:
+        file.write("set_target_properties(batchrules PROPERTIES BUILD_RPATH /of/the/builder)")
+    (project / "batchrules/other.cpp").write_text(
+        "#include <math.h>\nfloat other(float x) { return logf(x); }"  # Of glibc 2.27.
+    )
+    wheel = wheel_script.write_wheel(project, torches)
+    assert list(project.glob("dist/*")) == [wheel]
+    assert re.search(r"-py3-none-manylinux_2_27_\w+\.whl$", wheel.name)
+
+    shutil.unpack_archive(wheel, tmp_path / "installed", "zip")
+    package = tmp_path / "installed/batchrules"
+    monkeypatch.setattr(cache, "SHIPPED", package / "_binary")
+    monkeypatch.setenv("BATCHRULES_CACHE_DIR", str(tmp_path / "no cache"))
+    monkeypatch.setenv("CXX", "/bin/false")
+
+    def chosen(torch, **changes):
+        monkeypatch.setattr(build.Torch, "installed", lambda: replace(torch, **changes))
+        return cache.binary(package / "_source")
+
+    old, new = map(chosen, torches)
+    assert old != new and answer(old) == answer(new) == 42
+    assert not subprocess.check_output([toolchain.tool("patchelf"), "--print-rpath", old]).strip()
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.99"))
+    assert chosen(torches[0], version="2.11.0+cpu") == old == cache.ship(package / "_source")
+    assert not cache.location().exists()
+    for changes in ({"version": "2.11.1"}, {"version": "2.11.0+rocm7.2"}, {"commit": "another"}):
+        with pytest.raises(BuildError, match="/bin/false does not work"):
+            chosen(torches[0], **changes)
+
+
+@pytest.mark.usefixtures("packaged")
+def test_a_wheel_built_beside_torch_carries_its_binary_and_its_sources(project, tmp_path):
     program = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", program], cwd=project, check=True)
 
@@ -175,6 +221,92 @@ def test_a_missing_compiler(project, monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
     with pytest.raises(BuildError, match=rf"needs a C\+\+20 compiler.*{compiler}.*Install one"):
         cache.binary(project)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("-U__clang_major__ -U__GNUC__ -D__GNUC__=10", r"is too old \(GCC 10\)"),
+        ("-U__clang_major__ -D__clang_major__=14", r"is too old \(Clang 14\)"),
+        ("-ffast-math", "has options that assume finite numbers"),
+        pytest.param("-mavx2", "has options for instructions", marks=ON_X86),
+    ],
+)
+def test_an_unfit_compiler_is_refused_at_once(project, monkeypatch, options, reason):
+    monkeypatch.setenv("CXX", f"c++ {options}")
+    with pytest.raises(BuildError, match=rf"GCC \d+, Clang \d+ or later.* {reason}"):
+        cache.binary(project)
+    assert not list(cache.location().glob("*/tree-*"))
+
+
+@ON_X86
+@pytest.mark.parametrize(("name", "value"), [("CXXFLAGS", "-mavx2"), ("CXX", "c++ -march=haswell")])
+def test_the_binary_suits_older_nodes_than_the_one_that_builds(project, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    (project / "batchrules/other.cpp").write_text("#ifdef __AVX__\n#error\n#endif\n")
+    assert answer(cache.binary(project)) == 42
+
+
+@ON_X86
+def test_an_old_assembler_costs_amx_and_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "g++")
+    assert "-DBATCHRULES_NO_AMX" not in toolchain.compiler()
+    monkeypatch.setenv("CXX", "g++ -Wa,-march=corei7")
+    assert "-DBATCHRULES_NO_AMX" in toolchain.compiler()
+    assert capsys.readouterr().err.count("will not use AMX") == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "limit"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("0::/", "memory.max"),
+        ("5:cpu:/\n4:memory:/job/step\n0::/", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_the_jobs_fit_the_memory_of_the_cgroup(tmp_path, monkeypatch, own, limit):
+    files = {"own": own, "job/step/memory.max": "max", limit: str(3 * 2**30)}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(toolchain, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(toolchain, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    assert toolchain.jobs() == "2"
+
+
+def test_nodes_whose_locks_are_local_build_apart(project, monkeypatch):
+    """A second node does a whole build after the first has compiled, and before it has stored."""
+    installed = project.rename(project.with_name("_source"))
+    compile_library, trees = build.compile_library, []
+
+    def interleaved(torch, configure, tree, held):
+        trees.append(tree)
+        built = compile_library(torch, configure, tree, held)
+        if len(trees) == 1:
+            monkeypatch.setattr(platform, "node", lambda: "second node")
+            assert answer(cache.binary(installed)) == 42
+        return built
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(build, "compile_library", interleaved)
+    assert answer(cache.binary(installed)) == 42
+    assert len(set(trees)) == 2 and not list(cache.location().glob("*/*tree-*"))
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    shared, flock = tmp_path / "shared.lock", fcntl.flock
+
+    def refusing(descriptor, operation):
+        if os.path.samestat(os.fstat(descriptor), shared.stat()):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        flock(descriptor, operation | fcntl.LOCK_NB)
+
+    monkeypatch.setattr(fcntl, "flock", refusing)
+    monkeypatch.setattr(locks.tempfile, "tempdir", str(tmp_path))
+    with locks.locked(shared), pytest.raises(BlockingIOError), locks.locked(shared):
+        pass
 
 
 @pytest.mark.parametrize("version", ["1.13.1", "2.1.3", "2.10.0+cpu"])

@@ -10,6 +10,7 @@ import torch
 
 from batchrules._loader import build, cache, library, trial, verdict
 from batchrules._loader.build import BuildError
+from scripts import wheel
 
 PROJECT = Path(__file__).parent.parent
 
@@ -47,6 +48,11 @@ def test_ci_runs_both_ends_of_the_range_and_pip_has_no_upper_pin():
     for which, release in (("oldest", build.OLDEST_TORCH), ("newest", build.NEWEST_TORCH)):
         assert (PROJECT / f"requirements-{which}.txt").read_text().startswith(f"torch=={release}.")
     assert f'"torch>={build.OLDEST_TORCH}"' in (PROJECT / "pyproject.toml").read_text()
+
+
+def test_the_wheel_covers_the_range():
+    minors = [int(release.split(".")[1]) for release in (build.OLDEST_TORCH, build.NEWEST_TORCH)]
+    assert {f"2.{minor}.0" for minor in range(minors[0], minors[1] + 1)} <= set(wheel.RELEASES)
 
 
 @pytest.mark.skipif(not torch.__version__.startswith(build.NEWEST_TORCH), reason="not the newest")

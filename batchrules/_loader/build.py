@@ -1,7 +1,4 @@
-"""Compiles the C++ sources against the installed torch, for setup.py and for the first import.
-
-setup.py loads this file by its path, so it imports nothing from the package.
-"""
+"""Compiles the C++ sources against a build of torch, for setup.py and for the first import."""
 
 import hashlib
 import os
@@ -11,18 +8,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchrules._loader import toolchain
+from batchrules._loader.errors import BuildError, say
+
 OLDEST_TORCH, NEWEST_TORCH = "2.11", "2.16"  # Later releases get a trial first.
-_MEMORY_PER_JOB = 1.5 * 2**30
-
-
-class BuildError(ImportError):
-    """The library cannot be built or loaded. The message says what to do."""
 
 
 def unsuited(version: str, cause: str) -> BuildError:
@@ -81,6 +75,11 @@ class Torch:
         identity = digest(self.commit, self.cxx11_abi, platform.machine(), platform.libc_ver())
         return f"torch-{self.version}-{identity[:8]}"
 
+    @property
+    def release(self) -> str:
+        """The version, without the label that tells a CPU wheel from a CUDA wheel."""
+        return re.sub(r"\+(cpu|cu\d+)$", "", self.version)
+
 
 def sources(project: Path) -> list[Path]:
     """Every file that goes into the binary."""
@@ -89,11 +88,24 @@ def sources(project: Path) -> list[Path]:
     return [project / "CMakeLists.txt", *sorted(found)]
 
 
-def binary_key(project: Path, torch: Torch) -> str:
+def _key(project: Path, target: object) -> str:
     contents = [
         (path.relative_to(project).as_posix(), _checksum(path)) for path in sources(project)
     ]
-    return digest(torch.name, contents, flag("BATCHRULES_SANITIZE"))
+    return digest(target, contents, flag("BATCHRULES_SANITIZE"))
+
+
+def binary_key(project: Path, torch: Torch) -> str:
+    """Names a binary for this very build of torch, and this C library."""
+    return _key(project, torch.name)
+
+
+def release_key(project: Path, torch: Torch) -> str:
+    """Names a binary of `make wheel`, whose tag answers for the C library.
+
+    The CPU and CUDA wheels of a release agree in every header and symbol that the binary uses.
+    """
+    return _key(project, (torch.release, torch.commit, torch.cxx11_abi, platform.machine()))
 
 
 def find_binary(folder: Path, key: str) -> Path | None:
@@ -116,50 +128,20 @@ def store_binary(binary: Path, folder: Path, key: str) -> Path:
     return target
 
 
-def _tool(name: str) -> str:
-    # A virtual environment that is not activated has its programs off the PATH.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if found := shutil.which(name, path=path):
-        return found
-    raise BuildError(f"batchrules needs {name} to compile its rules. Run: pip install {name}")
-
-
-def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    commands = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
-    for command in commands:
-        if shutil.which(command[0]):
-            probe = [*command, "-std=c++20", "-fopenmp", "-fsyntax-only", "-xc++", "-"]
-            source = b"#include <concepts>\n#include <omp.h>\n"
-            if subprocess.run(probe, input=source, capture_output=True).returncode == 0:
-                return command
-    tried = ", ".join(shlex.join(command) for command in commands)
-    raise BuildError(
-        f"batchrules needs a C++20 compiler with OpenMP, and found none (tried: {tried}). "
-        "Install one (on Debian and Ubuntu: apt-get install g++), or name one in CXX."
-    )
-
-
-def _jobs() -> str:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    fitting = min(len(os.sched_getaffinity(0)), int(memory / _MEMORY_PER_JOB))
-    return os.environ.get("MAX_JOBS") or str(max(fitting, 1))
-
-
 def configure_command(project: Path, torch: Torch) -> list[str]:
     """The CMake call that sets up a build tree. Raises if a tool is missing."""
     if sys.platform != "linux":
         raise BuildError(f"batchrules runs on Linux only, and this is {sys.platform}.")
     variables = {
-        "CMAKE_CXX_COMPILER": ";".join(_compiler()),
-        "CMAKE_MAKE_PROGRAM": _tool("ninja"),
+        "CMAKE_CXX_COMPILER": ";".join(toolchain.compiler()),
+        "CMAKE_MAKE_PROGRAM": toolchain.tool("ninja"),
         "TORCH_ROOT": torch.root,
         "TORCH_CXX11_ABI": int(torch.cxx11_abi),
         "BATCHRULES_WERROR": int(flag("BATCHRULES_WERROR")),
         "BATCHRULES_SANITIZE": int(flag("BATCHRULES_SANITIZE")),
     }
     definitions = (f"-D{name}={value}" for name, value in variables.items())
-    return [_tool("cmake"), "-GNinja", f"-S{project}", *definitions]
+    return [toolchain.tool("cmake"), "-GNinja", f"-S{project}", *definitions]
 
 
 def _run(command: Sequence[str], on_step: Callable[[int, int], None], held: Sequence[int]) -> None:
@@ -197,7 +179,7 @@ def _show_progress(done: int, total: int) -> None:
         end = "\n" if done == total else ""
         print(f"\rbatchrules: compiled {done} of {total}", end=end, file=sys.stderr, flush=True)
     elif 10 * done // total != 10 * (done - 1) // total:
-        print(f"batchrules: compiled {done} of {total}", file=sys.stderr, flush=True)
+        say(f"compiled {done} of {total}")
 
 
 def compile_library(
@@ -207,7 +189,8 @@ def compile_library(
 
     The tools inherit the file descriptors in `held`, so a lock lasts as long as any of them runs.
     """
-    setup = [*configure, f"-B{tree}"]
+    # CMake would take these from the environment, where -march=native is common on a cluster.
+    setup = [*configure, "-DCMAKE_CXX_FLAGS=", "-DCMAKE_BUILD_TYPE=", f"-B{tree}"]
     try:
         _run(setup, _show_progress, held)
     except BuildError:  # The tree may be damaged.
@@ -216,7 +199,9 @@ def compile_library(
     binary = tree / "libbatchrules.so"
     binary.unlink(missing_ok=True)
     try:
-        _run([_tool("ninja"), "-C", str(tree), "-j", _jobs()], _show_progress, held)
+        _run(
+            [toolchain.tool("ninja"), "-C", str(tree), "-j", toolchain.jobs()], _show_progress, held
+        )
     except BuildError as error:
         if torch.is_tested:
             raise
