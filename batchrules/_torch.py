@@ -184,3 +184,13 @@ def script_attributes(module: Any) -> dict[str, Any]:
 def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
         module._c.setattr(name, value)
+
+
+class UnscalesItself:
+    """An optimizer whose step a GradScaler never skips. It is lent the scale for that step."""
+
+    _step_supports_amp_scaling = True
+    grad_scale: torch.Tensor | None  # None after `scaler.unscale_()`.
+
+    def is_in_scalers_step(self) -> bool:
+        return hasattr(self, "grad_scale")

@@ -146,14 +146,14 @@ def test_a_language_model_learns(fine_tune, tmp_path, lora):
 
 
 def test_the_trainer_takes_the_steps_of_the_plain_loop(fine_tune, tmp_path, monkeypatch):
-    optimizer = importlib.import_module("opacus.optimizers").DPOptimizer
-    add_noise, empty = optimizer.add_noise, []
+    optimizer = importlib.import_module("batchrules.opacus").PrivateOptimizer
+    pre_step, empty = optimizer.pre_step, []
 
     def counted(self):
         empty.append(not self.params[0].summed_grad.any())
-        add_noise(self)
+        return pre_step(self)
 
-    monkeypatch.setattr(optimizer, "add_noise", counted)
+    monkeypatch.setattr(optimizer, "pre_step", counted)
     scripts = "private_language_model.py", "private_trainer.py"
     for name in scripts:
         empty.clear()

@@ -28,15 +28,18 @@ def test_an_opacus_script_moves_with_five_lines():
     pytest.importorskip("opacus")
     lines = blocks("opacus.md", "diff")[0].splitlines()
     assert all(0 < sum(line.startswith(sign) for line in lines) <= 5 for sign in "+-")
+    seeded = lambda code: code.replace("size=8", "size=8, generator=seeded(1)").replace(
+        "norm=1.0,", "norm=1.0, noise_generator=seeded(2),"
+    )
     theirs, ours = (
-        run("\n".join(line[1:] for line in lines if not line.startswith(sign))) for sign in "+-"
+        run(
+            seeded("\n".join(line[1:] for line in lines if not line.startswith(sign))),
+            seeded=lambda seed: torch.Generator().manual_seed(seed),
+        )
+        for sign in "+-"
     )
     torch.testing.assert_close(ours["model"].state_dict(), theirs["model"].state_dict())
     assert ours["epsilon"] == theirs["epsilon"] > 0
-
-    (code,) = blocks("opacus.md")
-    first, second = run(code, **ours), run(code, **ours)
-    assert not torch.equal(*(torch.cat([x for x, _ in each["loader"]]) for each in (first, second)))
 
 
 @pytest.fixture

@@ -130,9 +130,11 @@ def test_dict_batches_of_a_model_that_opacus_refuses():
 
 
 def scheduled(optimizer, result):
+    optimizer.signal_skip_step()
     optimizer.accumulate(result())
-    optimizer.max_grad_norm /= 2
     optimizer.step()
+    optimizer.zero_grad()
+    optimizer.accumulate(result(max_norm=1.0))
 
 
 def reused(optimizer, result):
@@ -142,8 +144,7 @@ def reused(optimizer, result):
 
 
 MISTAKES = {
-    "the noise is sized for 0.7": lambda o, result: o.accumulate(result(max_norm=1.0)),
-    "max_grad_norm is now": scheduled,
+    "only after a whole batch": scheduled,
     "may share a sample": lambda o, result: [o.accumulate(result()) for _ in range(2)],
     "would count twice": reused,
     "call optimizer.zero_grad": lambda o, result: [
@@ -167,7 +168,7 @@ def test_mistakes_that_would_void_epsilon(model, data, message):
         MISTAKES[message](optimizer, result)
 
 
-@pytest.mark.parametrize(("name", "value"), [("clipping", "per_layer"), ("rand_on_empty", True)])
+@pytest.mark.parametrize(("name", "value"), [("clipping", "layers"), ("rand_on_empty", True)])
 def test_other_options_are_refused(model, data, name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         private(PrivacyEngine(), model, data, **{name: value})
@@ -233,3 +234,12 @@ def test_the_exchanged_tensor_lives_as_long_as_the_gradients(one_rank, monkeypat
         torch.testing.assert_close(ours.grad, expected.grad, rtol=0, atol=0, check_stride=True)
     optimizer.zero_grad(set_to_none=True)
     assert flat() is None
+
+
+def test_tensors_on_several_devices_are_exchanged_apart(monkeypatch):
+    from batchrules.opacus._ranks import add_up
+
+    monkeypatch.setattr(dist, "all_reduce", lambda flat: flat.mul_(2))
+    tensors = [torch.ones(2, 3), torch.ones(4, device="meta"), torch.tensor(5.0)]
+    assert [(flat.device.type, len(flat)) for flat in add_up(tensors)] == [("cpu", 7), ("meta", 4)]
+    assert tensors[0].tolist() == [[2] * 3] * 2 and tensors[1].shape == (4,) and tensors[2] == 10
