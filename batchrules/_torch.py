@@ -124,6 +124,7 @@ VMAP_DISPATCH = (importlib.import_module("torch._functorch.vmap"), "_flat_vmap")
 swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 address_of = operator.attrgetter("_cdata")  # Of the C++ object.
 version_of = operator.attrgetter("_version")
+can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
 
 
 def contents_follow_header() -> bool:
@@ -139,10 +140,16 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def storage_id(tensor: Tensor) -> int:
-    """The same for tensors that share memory."""
+def innermost(tensor: Tensor) -> Tensor:
+    """The tensor under every transform's wrapper."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory."""
+    tensor = innermost(tensor)
     return int(tensor.untyped_storage()._cdata if tensor.layout == torch.strided else tensor._cdata)
 
 
@@ -167,7 +174,13 @@ def may_have_compiled() -> bool:
 # Modules.
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+SpectralNorm = torch.nn.utils.parametrizations._SpectralNorm
+SpectralNormHook = importlib.import_module("torch.nn.utils.spectral_norm").SpectralNorm
 own_parameters = operator.attrgetter("_parameters")
+own_buffers = operator.attrgetter("_buffers")
+own_modules = operator.attrgetter("_modules")
+unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
+pre_hooks = operator.attrgetter("_forward_pre_hooks")
 
 
 def cached_parametrizations() -> dict[tuple[int, str], Any]:

@@ -18,8 +18,9 @@ from batchrules._runner import causes
 from batchrules._runner.isolation.random_state import PythonRandomState, TorchRandomState
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop, ParameterWrite
+from batchrules._runner.notices import BATCH_NORM, BATCH_NORM_REMEDY
 from batchrules._runner.problem import Problem
-from batchrules._runner.runner import BATCH_NORM, BATCH_NORM_REMEDY, Runner
+from batchrules._runner.runner import Runner
 from batchrules._runner.scheduler import Scheduler
 
 _SURVEYED = 8

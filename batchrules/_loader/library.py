@@ -1,4 +1,8 @@
-"""Loads the compiled library and wraps its C interface."""
+"""Loads the compiled library and wraps its C interface.
+
+Python calls C functions, with numbers, addresses and text. A tensor itself crosses only as the
+argument of an operator.
+"""
 
 import ctypes
 import enum
@@ -28,7 +32,12 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_enabled": (ctypes.c_int, []),
     "batchrules_mode": (ctypes.c_int, [ctypes.c_int]),
     "batchrules_set_mode": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
-    "batchrules_watch": (ctypes.c_void_p, [ctypes.c_void_p]),
+    "batchrules_watch_begin": (
+        None,
+        [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, *[ctypes.c_bool] * 3],
+    ),
+    "batchrules_watch_report": (ctypes.c_char_p, []),
+    "batchrules_watch_end": (ctypes.c_char_p, []),
     "batchrules_life": (ctypes.c_void_p, []),
     "batchrules_forget_life": (None, [ctypes.c_void_p]),
     "batchrules_survivors": (ctypes.c_int64, [ctypes.c_void_p]),

@@ -4,16 +4,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
+from torch.utils.weak import TensorWeakRef
 
 from batchrules._loader import switch
-from batchrules._runner import vectorised
+from batchrules._runner import causes, vectorised
 from batchrules._runner.batch import Rows
 from batchrules._runner.causes import Failure
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import ParameterWrite
 from batchrules._runner.problem import LossError, Part, Problem
 from batchrules._runner.workarounds import overrides
-from batchrules._runner.workarounds.aids import ALL_AIDS, SELECTIONS, Aids, Notes
+from batchrules._runner.workarounds.aids import Aids, Notes
 from batchrules._runner.workarounds.branches import Branches, Disagreement
 
 Outcome = Part | Failure | None  # None if the branches have ended the run.
@@ -31,7 +32,7 @@ class Attempts:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self.needs = Aids()
-        self._aids = frozenset(ALL_AIDS)
+        self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
     def run(
         self, problem: Problem, snapshot: Snapshot, rows: Rows, branches: Branches, factored: bool
@@ -40,12 +41,14 @@ class Attempts:
 
         def once() -> tuple[Outcome, Notes]:
             branches.taken.clear()
-            run = vectorised.Run(problem, needs, branches)
+            kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
+            run = vectorised.Run(problem, needs, branches, kept)
             try:
                 return self._outcome(problem, run, rows, branches, factored), run.notes
             finally:
                 snapshot.restore()
-                run.escapes.settle()
+                if (left := run.escapes.settle()) and problem.bounded:
+                    self._kept = list(map(TensorWeakRef, left))
 
         while True:
             outcome, notes = once()
@@ -54,11 +57,9 @@ class Attempts:
                 return outcome, notes
             if notes.unequal:
                 # Keeping only the draws that select equally many would skew them.
-                if once()[1].unequal != notes.unequal:
-                    self._aids -= {SELECTIONS}
-                    self.needs = replace(self.needs, aids=self.needs.aids - {SELECTIONS})
+                notes.random_selection = once()[1].unequal != notes.unequal
                 return outcome, notes
-            tried, needs = needs, needs.after(notes, self._aids)
+            tried, needs = needs, needs.after(notes)
             if needs == tried:
                 return outcome, notes
 
@@ -69,11 +70,13 @@ class Attempts:
             with switch.strict() if self._strict else nullcontext(), overrides.uncompiled():
                 part = run.part(rows, factored)
         except (Disagreement, Exception) as error:
-            if branches.ended:  # The signal may have been turned into another error.
-                return None
-            if not isinstance(error, Exception) or isinstance(error, _FINAL):
+            # The signal of the branches may have been turned into another error.
+            is_final = not isinstance(error, Exception) or isinstance(error, _FINAL)
+            if is_final and not branches.ended:
                 raise
-            failure = Failure.of(error, problem.model)
+            failure = None if branches.ended else Failure.of(error, problem.model)
+            if branches.continuous:
+                run.notes.place = causes.place(problem.model, causes.stack_of(error))
             error.__traceback__ = None  # It is in a cycle with frames that will hold the result.
             return failure
         return None if branches.ended else _CAUGHT if run.notes.caught else part

@@ -2,9 +2,13 @@
 
 import copy
 import dataclasses
+import enum
+import inspect
 from argparse import Namespace
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence, Sized
+from numbers import Number
+from pathlib import PurePath
+from types import EllipsisType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +19,15 @@ from batchrules._torch import pytree
 
 Rows = range | list[int]
 _Rebuild = Callable[[Sequence[Tensor]], Any]
+# Options, which hold no rows of a batch.
+_PLAIN = (
+    *(NoneType, EllipsisType, Number, str, slice, type, enum.Enum, PurePath, Size, torch.dtype),
+    *(torch.device, torch.layout, torch.memory_format, torch.Generator),
+)
+_REMEDY = (
+    "Pass it as a tensor with a row for each sample, padded if need be, or pass a tensor of "
+    "indices into it. If the samples do share it, let the loss capture it."
+)
 
 
 class Batch:
@@ -23,6 +36,9 @@ class Batch:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str) -> None:
         self._caller = caller
         self._lengths: dict[str, int] = {}  # Of the sequences that hold no tensor.
+        self._entries: dict[str, int] = {}  # How many values lie in each, at any depth.
+        self._unknown: dict[str, str] = {}  # The types of what may hold anything.
+        self._plain = 0
         self.tensors: list[Tensor] = []
         self._paths: list[str] = []
         self._args = [self._scan(value, f"args[{i}]") for i, value in enumerate(args)]
@@ -34,16 +50,24 @@ class Batch:
             return self.tensors
         return [select(tensor, rows) for tensor in self.tensors]
 
-    def unsplit(self) -> str | None:
-        """Describes an argument that seems to have an entry for each sample, and is no tensor."""
-        for path, length in self._lengths.items():
-            if length == self.size > 0:
-                return (
-                    f"{path} has one entry a sample but is not a tensor, so every sample would get "
-                    "all of it. Pass it as a tensor, as in torch.as_tensor(x), or pass a tensor "
-                    "of indices into it. If the samples do share it, let the loss capture it."
-                )
-        return None
+    def unsplit(self, bounded: bool) -> str | None:
+        """Describes an argument that seems to hold the samples' data, or under a bound may."""
+        doubts = [
+            f"{path} has one entry a sample but is not a tensor"
+            for path, length in self._lengths.items()
+            if length == self.size > 0
+        ]
+        if bounded:
+            doubts += [
+                f"{path} is a {kind}, which has no rows to take"
+                for path, kind in self._unknown.items()
+            ]
+            doubts += [
+                f"{path} is long enough to hold the samples' data but is not a tensor"
+                for path, entries in self._entries.items()
+                if entries >= self.size > 1
+            ]
+        return f"{doubts[0]}, so every sample would get all of it. {_REMEDY}" if doubts else None
 
     def of(self, tensors: list[Tensor]) -> "Batch":
         """The same arguments around other tensors."""
@@ -69,11 +93,24 @@ class Batch:
         if isinstance(value, PackedSequence):
             padded = self._scan(pad_packed_sequence(value, batch_first=True), path)
             return lambda tensors: _packed(*padded(tensors))
-        children, assemble = _opened(value)
-        before = len(self.tensors)
+        if _is_plain(value):
+            self._plain += 1
+            return lambda _: value
+        if (opened := _opened(value)) is None:
+            self._unknown[path] = type(value).__name__
+            if (length := _length(value)) is not None:
+                self._lengths[path] = length
+            return lambda _: value
+        children, assemble = opened
+        before, plain = len(self.tensors), self._plain
         parts = {key: self._scan(child, f"{path}[{key!r}]") for key, child in children.items()}
-        if len(self.tensors) == before and (length := _length(value)) is not None:
-            self._lengths[path] = length
+        # Options have names, and samples have numbers.
+        if len(self.tensors) == before and not all(isinstance(key, str) for key in children):
+            self._lengths[path], self._entries[path] = len(children), self._plain - plain
+        for name, extra in _left_behind(value, children):
+            self._unknown[f"{path}.{name}"] = (
+                f"{type(extra).__name__} outside its container's entries"
+            )
         return lambda tensors: assemble({key: part(tensors) for key, part in parts.items()})
 
     def _common_size(self) -> int:
@@ -105,23 +142,42 @@ def select(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
 
 
+def _is_plain(value: Any) -> bool:
+    if inspect.isfunction(value):
+        return not (value.__closure__ or _has_arrays(value.__defaults__))
+    if inspect.isbuiltin(value):
+        return value.__self__ is None or inspect.ismodule(value.__self__)
+    return isinstance(value, _PLAIN) or getattr(value, "shape", None) == ()
+
+
 def _length(value: Any) -> int | None:
-    """Of a sequence or an array."""
-    if isinstance(value, str | bytes | Size):
-        return None
-    if isinstance(value, Sequence):
-        return len(value)
-    shape = getattr(value, "shape", None)
-    return shape[0] if isinstance(shape, tuple) and shape else None
+    """Of an array, or of an object such as a batch of graphs."""
+    if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
+        return shape[0]
+    return len(value) if isinstance(value, Sized) and not isinstance(value, bytes) else None
+
+
+def _has_arrays(tree: Any, known: Container[int] = ()) -> bool:
+    leaves = pytree.tree_leaves(tree)
+    return any(getattr(leaf, "shape", ()) and id(leaf) not in known for leaf in leaves)
+
+
+def _left_behind(container: Any, children: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+    """The attributes with tensors or arrays that its copy would share with it."""
+    others = {k: v for k, v in getattr(container, "__dict__", {}).items() if k not in children}
+    if not others or _is_tensor_dict(container):
+        return []
+    known = set(map(id, pytree.tree_leaves(list(children.values()))))
+    return [(name, other) for name, other in others.items() if _has_arrays(other, known)]
 
 
 def _packed(padded: Tensor, lengths: Tensor) -> PackedSequence:
     return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
 
 
-def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], Any]]:
+def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
     """A container's children by key, and a function that makes a like container of others."""
-    if isinstance(value, Mapping) and isinstance(getattr(value, "batch_size", None), Size):
+    if _is_tensor_dict(value):
         return dict(value.items()), lambda children: _tensor_dict(value, children)
     if isinstance(value, MutableMapping):
         return value, lambda children: _updated(value, children, type(value).__setitem__)
@@ -134,11 +190,15 @@ def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], A
         return vars(value), lambda children: _updated(value, children, setattr)
     if isinstance(value, list):
         return dict(enumerate(value)), lambda children: _updated(value, children, list.__setitem__)
-    if not isinstance(value, Size) and not pytree.tree_is_leaf(value):
+    if not pytree.tree_is_leaf(value):
         root = id(value)  # tree_flatten leaves `is_leaf` in a cycle, so that must hold no tensor.
         leaves, spec = pytree.tree_flatten(value, is_leaf=lambda node: id(node) != root)
         return dict(enumerate(leaves)), lambda children: spec.unflatten(list(children.values()))
-    return {}, lambda _: value
+    return None
+
+
+def _is_tensor_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(getattr(value, "batch_size", None), Size)
 
 
 def _tensor_dict(value: Any, children: dict[Any, Any]) -> Any:

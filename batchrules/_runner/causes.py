@@ -50,7 +50,7 @@ class Failure(NamedTuple):
     lasting: bool = True  # Whether the next batch is likely to fail too.
 
     @classmethod
-    def of(cls, error: Exception, model: Model) -> "Failure":
+    def of(cls, error: BaseException, model: Model) -> "Failure":
         stack = stack_of(error)
         codes = frozenset(frame.f_code for frame, _ in stack)
         return cls(first_line(error), place(model, stack), codes)

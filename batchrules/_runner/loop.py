@@ -1,6 +1,7 @@
 """Samples through ordinary autograd, one at a time: the fallback, and the specification."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,11 @@ from batchrules._runner.batch import Rows, select
 from batchrules._runner.isolation import interrupts, swaps
 from batchrules._runner.isolation.model import is_small
 from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.isolation.watch import CHANGED, Watch
+from batchrules._runner.isolation.watch import NOTED, OWN, REFUSED, Watch
 from batchrules._runner.problem import Part, Problem
 
 _PART_BYTES = 2**24  # Small gradients are handed on together.
+_NOTHING = nullcontext()
 
 
 class Sample(NamedTuple):
@@ -49,11 +51,14 @@ class Loop:
         written: Iterable[str] = (),
         leaves: bool = False,
     ) -> None:
-        self._problem, self._snapshot, self._leaves = problem, snapshot, leaves
+        self._problem, self._snapshot = problem, snapshot
+        self.watch = Watch(leaves=leaves, isolates=problem.bounded)
         model = problem.model
         self._trainable = tuple(model.parameters)
         self._parameters = dict(zip(model.names, model.parameters)) | model.frozen
         self.written = set(written)  # The state that runs are known to write to.
+        self.undone: set[str] = set()  # The state that they have changed, in vain.
+        self._has_run = False
         self.changed: list[Tensor] = []  # The parameters that the last run has changed.
         self.functions: list[Any] = []  # The autograd.Function classes that were met.
         self._plain_count = -1  # Of the operators of a run whose graph needed no care.
@@ -69,9 +74,9 @@ class Loop:
     def _copy(self, names: Container[str]) -> None:
         state, count = self._problem.model.state, len(self._parameters)
         self._copied = {i: t for i, (name, t) in enumerate(state.items(), count) if name in names}
-        refused = [not self._problem.may_write_parameters] * count
-        refused += [name not in names for name in state]
-        self.watch = Watch([*self._parameters.values(), *state.values()], refused, 0, self._leaves)
+        self._watched = [*self._parameters.values(), *state.values()]
+        self._roles = (NOTED if self._problem.may_write_parameters else REFUSED) * count
+        self._roles += "".join(NOTED if name in names else REFUSED for name in state)
 
     def parts(self, rows: Rows) -> Iterator[tuple[Rows, Part]]:
         size = sum(parameter.nbytes for parameter in self._trainable)
@@ -103,6 +108,9 @@ class Loop:
                     raise
             else:
                 if self._settle(fresh, finished=True):
+                    if not self._has_run and not self.changed:
+                        self.undone |= self._problem.model.replaced_buffers()
+                    self._has_run = True
                     return result
             finally:
                 self._snapshot.restore()
@@ -110,32 +118,36 @@ class Loop:
     def _run(self, row: int, work: Callable[[list[Tensor]], Any], fresh: list[Tensor]) -> Any:
         problem = self._problem
         sample = [_own_copy(problem, tensor, row) for tensor in problem.batch.tensors]
-        self.watch.record.operators = 0
-        if not fresh:
-            with self.watch, self._interruptible:
-                return work(sample)
+        watched = [*self._watched, *sample]
         for (index, tensor), copy in zip(self._copied.items(), fresh):
-            self.watch.follow(index, copy.requires_grad_(tensor.requires_grad))
-        swap = swaps.swapped(problem.model, list(self._copied.values()), fresh)
-        with swap, self.watch, self._interruptible:
-            return work(sample)
+            watched[index] = copy.requires_grad_(tensor.requires_grad)
+        with (
+            self.watch.over(watched, self._roles + OWN * len(sample)),
+            swaps.swapped(problem.model, list(self._copied.values()), fresh) if fresh else _NOTHING,
+            torch.autograd.set_multithreading_enabled(False),  # A device's thread is not watched.
+            self._interruptible,
+        ):
+            result = work(sample)
+            if problem.bounded and self.watch.so_far().will_undo:  # It may be in that memory.
+                return _torch.pytree.tree_map_only(Tensor, Tensor.clone, result)
+            return result
 
     def _settle(self, fresh: list[Tensor], finished: bool) -> bool:
         """Deals with the run's writes, and tells whether it counts."""
         self.changed = []
-        writes = self.watch.take_writes()
+        writes = dict(self.watch.seen.writes)
         if not writes:
             return True
         names = [*self._parameters, *self._problem.model.state]
         count = len(self._parameters)
         self.written.update(names[i] for i in writes if i >= count)
-        if refused := [i for i in writes if self.watch.refuses(i)]:
+        if refused := [i for i in writes if self._roles[i] == REFUSED]:
             if refused[0] < count:
                 raise parameter_write(self._problem, names[refused[0]]) from None
             self.copy_all()
             return False
         tensors = list(self._parameters.values())
-        self.changed = [tensors[i] for i, how in writes.items() if i < count and how == CHANGED]
+        self.changed = [tensors[i] for i, changes in writes.items() if i < count and changes]
         if self.changed and finished:
             for (index, tensor), copy in zip(self._copied.items(), fresh):
                 if index in writes and tensor.shape == copy.shape:
@@ -143,6 +155,10 @@ class Loop:
                 elif index in writes:
                     tensor.data = copy.detach()
             self._snapshot.take()
+        elif finished:
+            for (index, tensor), copy in zip(self._copied.items(), fresh):
+                if index in writes and names[index] not in self.undone and _differ(tensor, copy):
+                    self.undone.add(names[index])
         return True
 
     def _differentiate(self, sample: list[Tensor]) -> Sample:
@@ -158,7 +174,7 @@ class Loop:
 
     def _prepare(self, loss: Tensor) -> bool:
         """Tells whether the graph has a reentrant checkpoint."""
-        count = self.watch.record.operators
+        count = self.watch.so_far().operators
         if count == self._plain_count:
             return False
         self._plain_count, reentrant = count, False
@@ -185,6 +201,10 @@ def graph_nodes(tensor: Tensor, stop: Container[Any] = ()) -> Iterator[Any]:
             seen.add(node)
             yield node
             waiting.extend(child for child, _ in node.next_functions)
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a.layout != torch.strided or a.is_meta or a.dtype != b.dtype or not torch.equal(a, b)
 
 
 def _own_copy(problem: Problem, tensor: Tensor, row: int) -> Tensor:

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     create_graph: bool = False
     has_aux: bool = False
     may_write_parameters: bool = True
+    bounded: bool = False  # Whether no sample may reach the gradient of another.
 
     def alias(self, tensor: Tensor) -> Tensor:
         """A tensor on the same memory, connected to the original only if a graph is wanted."""
@@ -73,9 +74,7 @@ class Part(NamedTuple):
 
 
 class Consumer(Protocol):
-    # Whether it takes terms. If not, a part for most of the batch may come with a row for every
-    # sample, so that it can be kept as it is. Only its `rows` count, and the others come later.
-    factored: bool
+    factored: bool  # Whether it takes terms.
 
     def add(self, rows: Rows, part: Part) -> None:
         """Gets each sample exactly once, and nothing from a run that was discarded."""

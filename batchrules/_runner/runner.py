@@ -1,4 +1,4 @@
-"""What `per_sample_grad` and its kin share: checks, the model's lock, and warnings."""
+"""What `per_sample_grad` and its kin share: checks, the threads' turns, and warnings."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,19 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from batchrules._runner import notices
 from batchrules._runner.batch import Batch
-from batchrules._runner.isolation import interrupts
-from batchrules._runner.isolation.model import Model, lock_of
+from batchrules._runner.isolation import interrupts, turns
+from batchrules._runner.isolation.model import Model
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.problem import Problem
 from batchrules._runner.scheduler import Job, Scheduler
-from batchrules._runner.workarounds import overrides
+from batchrules._runner.workarounds import overrides, spectral_norm
 
-BATCH_NORM = (
-    "BatchNorm in train mode normalises each sample by its own statistics and leaves the running "
-    "ones untouched, which differs from a batched forward pass."
-)
-BATCH_NORM_REMEDY = "Call .eval() on these layers, or use GroupNorm."
 _OPACUS_HOOKS = (
     "the model carries Opacus's hooks, which would store every sample's gradient once more. Take "
     "PrivacyEngine from batchrules.opacus, or remove them with to_standard_module()."
@@ -46,8 +42,7 @@ class Runner:
             raise TypeError(f"{name}: loss must be callable, not {type(loss).__name__}")
         self._name, self._model, self._loss = name, model, loss
         self._private, self._options = private, options
-        self._lock = lock_of(model)
-        with self._lock:
+        with turns.turn(model):
             Model(model, name)
         self.scheduler = Scheduler(strict)
         self._warned: set[str] = set()
@@ -56,17 +51,24 @@ class Runner:
     def prepared(self, args: Any, kwargs: Any) -> Iterator[tuple[Problem, Snapshot]]:
         """Autograd is on, whatever the caller has switched off."""
         inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
-        with self._lock, interrupts.held(), inference or nullcontext(), torch.enable_grad():
-            model, batch = Model(self._model, self._name), Batch(args, kwargs, self._name)
-            options = {**self._options, "may_write_parameters": not self._private}
+        private, name = self._private, self._name
+        with (
+            turns.turn(self._model),
+            interrupts.held(),
+            inference or nullcontext(),
+            torch.enable_grad(),
+        ):
+            model, batch = Model(self._model, name, deep=private), Batch(args, kwargs, name)
+            options = {**self._options, "may_write_parameters": not private, "bounded": private}
             with overrides.applied(model):
-                yield Problem(self._name, model, self._loss, batch, **options), Snapshot(model)
+                yield Problem(name, model, self._loss, batch, **options), Snapshot(model)
 
     @contextmanager
     def job(self, args: Any, kwargs: Any) -> Iterator[Job]:
         with self.prepared(args, kwargs) as (problem, snapshot):
             model = problem.model
-            doubts = [problem.batch.unsplit(), _OPACUS_HOOKS if model.has_opacus_hooks() else None]
+            unsplit = problem.batch.unsplit(self._private)
+            doubts = [unsplit, _OPACUS_HOOKS if model.has_opacus_hooks() else None]
             for doubt in filter(None, doubts):
                 if self._private:
                     raise ValueError(f"{self._name}: {doubt}")
@@ -74,13 +76,17 @@ class Runner:
 
             job = self.scheduler.start(problem, snapshot)
             yield job
-            # Under a bound, a batch's own data must not decide whether the call fails.
-            if not self._private:
+            undone = self.scheduler.undone
+            if self._private:
+                job.expect_nothing_carried()
+                undone = undone - spectral_norm.advance(model)
+            else:  # Under a bound, a batch's own data must not decide whether the call fails.
                 job.expect_parameters()
 
-        if BATCH_NORM not in self._warned and (layers := model.batch_norms()):
-            which = f"Layers: {layers[0] or 'the model'}{', ...' * (len(layers) > 1)}"
-            self._warn(BATCH_NORM, f": {BATCH_NORM} {BATCH_NORM_REMEDY} {which}")
+        for key, text in notices.of_state(model, undone):
+            self._warn(key, f": {text}")
+        for text in self.scheduler.notices:
+            self._warn(text, f": {text}")
         if new := {k: place for k, place in self.scheduler.loops.items() if k not in self._warned}:
             why = " ".join(f"{cause} ({place})" for cause, place in new.items())
             text = f" runs a loop over samples, which is slow: {why}"

@@ -1,26 +1,36 @@
 """Runs each part of a batch in the fastest way that gives what a loop gives."""
 
+import enum
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from batchrules._loader import switch
-from batchrules._runner import causes, splitting
-from batchrules._runner.attempts import Attempts
+from batchrules._runner import causes, notices, splitting
+from batchrules._runner.attempts import Attempts, Outcome
 from batchrules._runner.batch import Rows
 from batchrules._runner.causes import IN_THE_MODEL, Failure, Place
 from batchrules._runner.check import PYTHON_NOISE, Check
 from batchrules._runner.isolation.random_state import TorchRandomState
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop, ParameterWrite
+from batchrules._runner.probe import CARRIES, Probe
 from batchrules._runner.problem import Consumer, LossError, Part, Problem
-from batchrules._runner.workarounds.aids import FUNCTIONS
+from batchrules._runner.workarounds.aids import FUNCTIONS, Notes
 from batchrules._runner.workarounds.branches import Branches
 
 _RANDOM_BRANCH = "It branches on a random value."
 _WRITES = "Every sample changes a parameter, and so the gradients of the next."
-_PAUSE = 64  # After a batch that no attempt could run, this many go straight to the loop.
+_PAUSE = 64  # After a batch that could not run together, this many are not tried.
+_PATHS = 16  # Under a bound, this many ways through the model's branches are checked.
+
+
+class Route(enum.IntEnum):
+    TOGETHER = 0  # Under vmap, split where the samples branch.
+    ALONE = 1  # One at a time, under vmap if that gives factors.
+    LOOP = 2  # One at a time, by ordinary autograd.
 
 
 @dataclass
@@ -28,12 +38,19 @@ class Memory:
     """What has been learnt about one mode of a model."""
 
     attempts: Attempts
-    checked: bool = False
-    alone: bool = False  # Each sample must draw its own noise.
-    untrusted: Failure | None = None  # A vectorised run gave other values than a loop.
-    pause: int = 0
-    paused_by: Failure | None = None  # None if every sample took a branch of its own.
-    failures: int = 0  # Batches in a row.
+    checked: set[tuple[str, ...]] = field(default_factory=set)  # The branches of such parts.
+    route: Route = Route.TOGETHER
+    cause: Failure | None = None  # Of that route, if `strict` refuses it.
+    batches: float = math.inf  # For which that route holds.
+
+    def take(self, route: Route, cause: Failure | None = None, batches: float = math.inf) -> None:
+        if self.route is Route.TOGETHER or (batches, route) > (self.batches, self.route):
+            self.route, self.cause, self.batches = route, cause, batches
+
+    def next_batch(self, strict: bool) -> None:
+        if self.batches == 0 or (strict and self.cause and self.batches < math.inf):
+            self.route, self.cause, self.batches = Route.TOGETHER, None, math.inf
+        self.batches -= 1
 
 
 @dataclass
@@ -42,6 +59,9 @@ class Scheduler:
 
     strict: bool
     loops: dict[str, Place] = field(default_factory=dict)  # Why something ran as a loop, and where.
+    notices: set[str] = field(default_factory=set)  # What else deserves a warning.
+    undone: set[str] = field(default_factory=set)  # The model's state that runs have changed.
+    carries: bool = False  # Whether a probe has failed. Its state may have settled since.
     memories: dict[int, Memory] = field(default_factory=dict)
 
     def start(self, problem: Problem, snapshot: Snapshot) -> "Job":
@@ -59,118 +79,160 @@ class Job:
     def __init__(
         self, scheduler: Scheduler, memory: Memory, problem: Problem, snapshot: Snapshot
     ) -> None:
-        self._loops, self._memory = scheduler.loops, memory
+        self._scheduler, self._memory = scheduler, memory
         self._strict = scheduler.strict or switch.is_strict()
         self.problem, self._snapshot = problem, snapshot
+        self._is_first = not memory.checked and memory.route is Route.TOGETHER
         self._check: Check | None = None
+        self._probe: Probe | None = None
         self._added = 0
         self._uses_parameters = False
 
     def run(self, rows: Rows, consumer: Consumer) -> None:
         """Hands the consumer each of these rows, once."""
         self._consumer, memory = consumer, self._memory
-        if rows and not memory.checked and not memory.pause:
+        memory.next_batch(self._strict)
+        if rows and (self._is_first or memory.route is not Route.TOGETHER):
+            self._start_probe()
+        if rows and self._is_first and not self._check:
             rows = self._start_check(rows)
         if not rows:
             return
-        if memory.untrusted:
-            self._loop(rows, memory.untrusted)
-        elif memory.pause and not (self._strict and memory.paused_by):
-            memory.pause -= 1
-            self._loop(rows, memory.paused_by) if memory.paused_by else self._alone(rows)
-        elif memory.alone:
+        if memory.route is not Route.TOGETHER:
             self._alone(rows)
         elif splitting.divide(rows, lambda *run: self._attempt(rows, *run), self._alone):
-            self._run_alone_from_now(_RANDOM_BRANCH)
+            self._distrust(_RANDOM_BRANCH)
 
     def expect_parameters(self) -> None:
         if self._added and not self._uses_parameters:
             name = self.problem.name
             raise LossError(f"{name}: the loss does not depend on any trainable parameter")
 
+    def expect_nothing_carried(self) -> None:
+        """After the last rows. State that alternates would pass a single run half of the time."""
+        if self._probe and any(self._probe.differs() for _ in range(1 + self._is_first)):
+            self._scheduler.carries = True
+        if self._scheduler.carries:
+            raise RuntimeError(f"{self.problem.name}: {CARRIES}")
+
+    def _try(self, rows: Rows, branches: Branches) -> tuple[Outcome, Notes]:
+        attempts, factored = self._memory.attempts, self._consumer.factored
+        known = attempts.needs.state
+        outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, factored)
+        self._scheduler.undone |= attempts.needs.state - known
+        return outcome, notes
+
     def _attempt(self, chunk: Rows, rows: Rows, branches: Branches) -> bool:
         memory, whole = self._memory, len(rows) == len(chunk) > 1
-        if memory.untrusted or (memory.alone and len(rows) > 1):  # Learnt from an earlier part.
+        if memory.route is not Route.TOGETHER and len(rows) > 1:  # Learnt from an earlier part.
             self._alone(rows)
             return False
-        places = self._places(rows)
         noise, python = TorchRandomState(), self._check and self._check.python.state()
-        outcome, notes = memory.attempts.run(
-            self.problem, self._snapshot, places, branches, self._consumer.factored
-        )
+        outcome, notes = self._try(rows, branches)
         if isinstance(outcome, Failure):
-            self._loop(rows, outcome)
-            memory.failures += whole
-            if whole and (outcome.lasting or memory.failures > 1):
-                memory.pause, memory.paused_by = _PAUSE, outcome
+            self._after_failure(rows, outcome, branches, notes, whole)
         elif outcome is None:
-            if places is not rows:
-                index = {row: i for i, row in enumerate(rows)}
-                for members in branches.groups.values():
-                    members[:] = [index[place] for place in members if place in index]
-            if whole and branches.continuous and len(rows) > 4:  # As for a logged loss.item().
-                memory.pause, memory.paused_by = _PAUSE, None
+            if branches.continuous:
+                self._start_probe()
+            if whole and branches.continuous:
+                self._scheduler.notices.add(notices.value_read(notes.place))
+                if len(rows) > 4:
+                    memory.take(Route.ALONE, batches=_PAUSE)
             return noise.was_drawn() or notes.own_generator
         elif self._check and python != self._check.python.state() and len(rows) > 1:
-            self._run_alone_from_now(PYTHON_NOISE)
+            self._distrust(PYTHON_NOISE)
             self._alone(rows)
         else:
-            memory.failures = 0
-            self._loops.update({causes.no_rule(name): IN_THE_MODEL for name in notes.operators})
-            self._finish(rows, outcome, place=len(rows) - 1 if places is rows else rows[-1])
+            self._finish(rows, outcome, branches, notes)
         return False
 
-    def _places(self, rows: Rows) -> Rows:
-        """Most of a batch is filled up with copies of one sample, to save copying results."""
-        size = self.problem.batch.size
-        if self._added or self._consumer.factored or self.problem.create_graph:
-            return rows
-        if not 0.7 * size <= len(rows) < size or isinstance(rows, range):
-            return rows
-        present = set(rows)
-        return [row if row in present else rows[0] for row in range(size)]
+    def _after_failure(
+        self, rows: Rows, failure: Failure, branches: Branches, notes: Notes, whole: bool
+    ) -> None:
+        route = Route.LOOP
+        if not self.problem.bounded or len(rows) == 1:
+            self._loop(rows, failure)
+        elif self._fail_alone_too(rows, failure):
+            whole &= not branches.taken and not notes.counts  # Or other data may not get there.
+        else:
+            route = Route.ALONE
+        if notes.random_selection:
+            self._memory.take(Route.ALONE, failure)
+        elif whole and failure.lasting:
+            self._memory.take(route, failure, _PAUSE)
 
-    def _finish(self, rows: Rows, part: Part, place: int) -> None:
-        memory = self._memory
-        if self._check and not memory.checked:
-            reason = self._check.fault(rows[-1], place, part)
-            self._check.forget()
-            memory.checked = True
-            if reason == PYTHON_NOISE:
-                self._run_alone_from_now(reason)
+    def _fail_alone_too(self, rows: Rows, failure: Failure) -> bool:
+        """Under a bound, no sample may send another to the loop, which rounds and overflows anew.
+
+        These have all come to one place. If the first fails there by itself, so would the others.
+        """
+        self._start_probe()
+        outcome, notes = self._try(rows[:1], branches := Branches())
+        if not isinstance(outcome, Failure):
+            assert outcome is not None
+            self._finish(rows[:1], outcome, branches, notes)
+        elif (outcome.place, outcome.codes) == (failure.place, failure.codes):
+            self._loop(rows, failure)
+            return True
+        else:
+            self._loop(rows[:1], outcome)
+        self._alone(rows[1:])
+        self._report(failure.message, failure.place)
+        return False
+
+    def _finish(self, rows: Rows, part: Part, branches: Branches, notes: Notes) -> None:
+        checked, path = self._memory.checked, tuple(branches.taken)
+        self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in notes.operators})
+        if notes.read_kept or branches.read_reals:
+            self._start_probe()
+        # Under a bound, the sizes of the parts must not decide which branch is checked.
+        if not checked or (self.problem.bounded and path not in checked and len(checked) < _PATHS):
+            check = self._check = self._check or self._new_check(self.problem)
+            if reason := check.fault(rows, part, self._once_more):
+                self._distrust(reason)
                 return self._alone(rows)
-            if reason:
-                memory.untrusted = Failure(reason)
-                return self._loop(rows, memory.untrusted)
+            if check.compared:
+                checked.add(path)
+            if check.constant and (not path or len(rows) == self.problem.batch.size):
+                self._scheduler.notices.add(notices.CONSTANT)
         self._add(rows, part)
+
+    def _once_more(self, row: int) -> Part | None:
+        outcome = self._try([row], Branches())[0]
+        return outcome if isinstance(outcome, Part) else None
 
     def _add(self, rows: Rows, part: Part) -> None:
         self._added += len(rows)
         self._uses_parameters |= bool(part.terms) or any(g is not None for g in part.gradients)
         self._consumer.add(rows, part)
 
-    def _run_alone_from_now(self, reason: str) -> None:
-        self._memory.alone = self._memory.checked = True
-        self._loops[reason] = IN_THE_MODEL
+    def _distrust(self, reason: str) -> None:
+        """For good. Noise that samples would share is no reason to leave vmap, or to be strict."""
+        if reason in (PYTHON_NOISE, _RANDOM_BRANCH):
+            self._memory.take(Route.ALONE)
+            self._scheduler.loops[reason] = IN_THE_MODEL
+        else:
+            self._memory.take(Route.LOOP, Failure(reason))
 
     def _alone(self, rows: Rows) -> None:
         """One at a time. Ordinary autograd is the quicker way, but it gives no factors."""
-        if self._memory.untrusted or not self._consumer.factored:
-            return self._loop(rows, self._memory.untrusted)
-        for row in rows:
+        memory, may_loop = self._memory, not (self._consumer.factored or self.problem.bounded)
+        for done, row in enumerate(rows):
+            if memory.route is Route.LOOP or may_loop:
+                return self._loop(rows[done:], memory.cause)
             self._attempt(range(0), [row], Branches())
+        if memory.cause:
+            self._report(memory.cause.message, memory.cause.place)
 
     def _loop(self, rows: Rows, failure: Failure | None) -> None:
         # It runs even if strict: an error in the user's own code is to surface as that error.
-        loop = self._new_loop()
+        self._start_probe()
+        loop = Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
         for some, part in loop.parts(rows):
             self._add(some, part)
         self._learn_from(loop)
         if failure:
             self._report(failure.cause(loop.functions), failure.place)
-
-    def _new_loop(self) -> Loop:
-        return Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
 
     def _learn_from(self, loop: Loop) -> None:
         attempts, ours = self._memory.attempts, set(map(id, self.problem.model.parameters))
@@ -179,6 +241,9 @@ class Job:
         leaves = [t for t in loop.watch.leaves.values() if not isinstance(t, nn.Parameter)]
         needs = replace(attempts.needs, aids=aids, state=frozenset(loop.written))
         attempts.needs = needs.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
+        self._scheduler.undone |= loop.undone
+        if loop.watch.seen.lost_weights:
+            self._scheduler.notices.add(notices.CLASS_WEIGHTS)
 
     def _report(self, cause: str, place: Place) -> None:
         if self._strict:
@@ -186,15 +251,23 @@ class Job:
                 f"{self.problem.name} cannot vectorise this model, and is strict: {cause} ({place})"
                 "\nbatchrules.diagnose lists every obstacle."
             )
-        self._loops[cause] = place
+        self._scheduler.loops[cause] = place
+
+    def _start_probe(self) -> None:
+        """In a first call, and wherever a sample's values can have reached Python."""
+        problem = self.problem
+        if problem.bounded and not self._probe and not problem.model.parameters[0].is_meta:
+            self._probe = Probe(problem, self._snapshot, self._memory.attempts.needs.state)
+
+    def _new_check(self, problem: Problem) -> Check:
+        return Check(problem, self._snapshot, self._memory.attempts.needs.state)
 
     def _start_check(self, rows: Rows) -> Rows:
         """Runs the last sample by ordinary autograd. Returns the rows that are still to do.
 
         The last, since a fault that mixes samples tends to leave the first one right.
         """
-        memory, state = self._memory, self._memory.attempts.needs.state
-        check = Check(self.problem._replace(may_write_parameters=False), self._snapshot, state)
+        check = self._new_check(self.problem._replace(may_write_parameters=False))
         try:
             reason = check.refer_to(rows[-1])
         except ParameterWrite:
@@ -203,14 +276,12 @@ class Job:
             rows = self._while_parameters_change(rows, frozenset(check.loop.written))
             if not rows:
                 return rows
-            check = Check(self.problem, self._snapshot, memory.attempts.needs.state)
+            check = self._new_check(self.problem)
             reason = check.refer_to(rows[-1])
         self._learn_from(check.loop)
         self._check = check
-        if reason == PYTHON_NOISE:
-            self._run_alone_from_now(reason)
-        elif reason:
-            memory.untrusted, memory.checked = Failure(reason), True
+        if reason:
+            self._distrust(reason)
         return rows
 
     def _while_parameters_change(self, rows: Rows, written: frozenset[str]) -> Rows:

@@ -16,7 +16,7 @@ from batchrules._runner.batch import Rows
 from batchrules._runner.isolation import interrupts, swaps
 from batchrules._runner.isolation.escapes import Escapes
 from batchrules._runner.isolation.model import is_small
-from batchrules._runner.isolation.watch import Watch
+from batchrules._runner.isolation.watch import KEPT, OWN, REFUSED, Watch
 from batchrules._runner.loop import graph_nodes, parameter_write
 from batchrules._runner.problem import Part, Problem
 from batchrules._runner.workarounds import custom_functions, padding
@@ -48,8 +48,10 @@ def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
 class Run:
     """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
 
-    def __init__(self, problem: Problem, needs: Aids, branches: Branches) -> None:
-        self._problem, self._needs, self._branches = problem, needs, branches
+    def __init__(
+        self, problem: Problem, needs: Aids, branches: Branches, kept: Sequence[Tensor] = ()
+    ) -> None:
+        self._problem, self._needs, self._branches, self._kept = problem, needs, branches, kept
         self.notes, self.escapes = Notes(), Escapes()
 
     def part(self, rows: Rows, factored: bool = False) -> Part:
@@ -62,7 +64,7 @@ class Run:
 
         with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
             self.escapes.start()
-            stack.enter_context(self._watching(inputs, level))
+            stack.enter_context(self._watching(inputs, [*shared.values(), *own.values()], level))
             leaves = (_torch.tracked(weight, grad_level).requires_grad_() for weight in weights)
             contents = {t: swaps.imitate(t, leaf) for t, leaf in zip(originals, leaves)}
             contents |= {t: _torch.tracked(copy, grad_level) for t, copy in shared.items()}
@@ -99,21 +101,22 @@ class Run:
         return dict(zip(shared, swaps.copies(shared))), dict(zip(own, swaps.copies(own, size)))
 
     @contextmanager
-    def _watching(self, inputs: list[Tensor], level: int) -> Iterator[None]:
+    def _watching(self, inputs: list[Tensor], copies: list[Tensor], level: int) -> Iterator[None]:
         problem, model, notes = self._problem, self._problem.model, self.notes
         guarded = dict(model.state)
         if not problem.may_write_parameters:
             guarded |= dict(zip(model.names, model.parameters)) | model.frozen
-        tensors = [*guarded.values(), *inputs]
-        watch = Watch(tensors, [True] * len(tensors), level, leaves=bool(self._needs.aids))
+        refused = [*guarded.values(), *inputs]
+        roles = REFUSED * len(refused) + OWN * len(copies) + KEPT * len(self._kept)
+        watch = Watch(level, leaves=bool(self._needs.aids), isolates=problem.bounded)
         try:
-            with watch:
+            with watch.over([*refused, *copies, *self._kept], roles):
                 yield
         finally:
-            names, writes = list(guarded), watch.take_writes()
-            notes.operators, notes.leaves = watch.loops, list(watch.leaves.values())
-            notes.own_generator = bool(watch.generators)
-            notes.caught |= bool(watch.record.errors or writes)
+            names, writes = list(guarded), dict(watch.seen.writes)
+            notes.operators, notes.leaves = list(watch.seen.loops), list(watch.leaves.values())
+            notes.own_generator, notes.read_kept = bool(watch.generators), watch.seen.read_kept
+            notes.caught |= bool(watch.seen.errors or writes)
             notes.inputs = any(index >= len(names) for index in writes)
             notes.state = {names[index] for index in writes if index < len(names)}
             for name in notes.state - model.state.keys():

@@ -4,32 +4,44 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
-#include "batchrules/core/call.h"
+#include <map>
+
+#include "batchrules/runner/journal.h"
 
 namespace batchrules {
 namespace {
+
+using std::operator""sv;  // These compare their lengths first.
 
 // No tensor has this key, and it comes before functorch's.
 constexpr auto kWatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 constexpr c10::DispatchKeySet kBelowWatch(c10::DispatchKeySet::FULL_AFTER, kWatchKey);
 
-enum Written : int8_t { kUnwritten, kIdempotent, kChanged };
+// What Python asks for each tensor, by a letter.
+constexpr char kRefused = 'r';  // A write raises before it happens. It is reported too.
+constexpr char kOwn = 'o';      // It was made for this run. Nothing is reported.
+constexpr char kKept = 'k';     // An earlier run has left it behind. A read is reported.
 
-// Laid out as in _runner/isolation/watch.py.
 struct Watch {
-  int64_t count;  // Of the three arrays.
-  const c10::TensorImpl* const* tensors;
-  const bool* refused;  // A write to this tensor raises before it happens.
-  int8_t* written;
+  std::vector<const c10::TensorImpl*> tensors;
+  std::string roles;
   int64_t level;  // Of the run's vmap, or 0 for ordinary autograd.
-  int64_t operators;
-  int64_t errors;  // Those that a loop would not have raised for every sample.
-  int64_t narrow;  // Whether any argument was of 16 bits.
-  int64_t reports_leaves;
-  void (*loops_over)(const char* name);
+  bool reports_leaves;
+  bool reports_draws;              // Dropout is then off.
+  std::optional<Journal> journal;  // If no write may outlast the run.
+  std::unordered_set<const c10::StorageImpl*> kept;
+  std::unique_ptr<Watch> outer;
+
+  std::map<size_t, bool> writes;  // By the tensor's index: whether doing it again changes more.
+  std::vector<std::string> loops;
+  int64_t operators = 0;
+  bool errors = false;  // Any that a loop would not have raised for every sample.
+  bool narrow = false;  // Whether any argument was of 16 bits.
+  bool read_kept = false;
+  bool lost_weights = false;
 };
 
-thread_local Watch* current_watch = nullptr;
+thread_local std::unique_ptr<Watch> current_watch;
 
 // These are defined in Python.
 void tell_python(const char* name, Stack arguments) {
@@ -42,39 +54,79 @@ bool shares_memory(const c10::TensorImpl* a, const c10::TensorImpl* b) {
                     a->unsafe_storage().is_alias_of(b->unsafe_storage()));
 }
 
-void note_write(Watch& watch, const c10::FunctionSchema& schema, const IValue& argument) {
-  const Written how = schema.name() == "aten::embedding_renorm_" ? kIdempotent : kChanged;
+// A loop's write to older memory is undone later. Under vmap the results may still refer to it.
+void note_old_write(Watch& watch, const c10::OperatorHandle& op, const Tensor& target) {
+  const std::string& name = op.schema().name();
+  if (name.starts_with("fsdp::")) return;  // It gathers weights, into memory that it then frees.
+  if (watch.level == 0) return without_transforms([&] { watch.journal->save(target); });
+  if (op.hasTag(at::Tag::inplace_view)) return;
+  watch.errors = true;
+  TORCH_CHECK(false, name, " writes in place to a tensor that the loss has captured");
+}
+
+void note_write(Watch& watch, const c10::OperatorHandle& op, const IValue& argument) {
+  const std::string& name = op.schema().name();
   bool refused = false;
   any_tensor(argument, [&](const Tensor& tensor) {
     const Tensor target = innermost_value(tensor);
-    for (int64_t i = 0; i < watch.count; ++i) {
+    for (size_t i = 0; i < watch.tensors.size(); ++i) {
+      if (watch.roles[i] == kOwn || watch.roles[i] == kKept) continue;
       if (!shares_memory(target.unsafeGetTensorImpl(), watch.tensors[i])) continue;
-      watch.written[i] = std::max<int8_t>(watch.written[i], how);
-      refused |= watch.refused[i];
+      watch.writes[i] |= name != "aten::embedding_renorm_"sv;
+      refused |= watch.roles[i] == kRefused;
+    }
+    if (!refused && watch.journal && watch.journal->is_old(target)) {
+      note_old_write(watch, op, target);
     }
     return false;
   });
-  TORCH_CHECK(!refused, schema.name(), " writes to a tensor of the model or of the batch");
+  TORCH_CHECK(!refused, name, " writes to a tensor of the model or of the batch");
 }
 
-void note_writes(Watch& watch, const c10::FunctionSchema& schema, std::span<const IValue> values) {
-  using std::operator""sv;  // These compare their lengths first.
+// The schemas of the norms do not say that they update their running statistics.
+bool updates_statistics(const c10::FunctionSchema& schema, std::span<const IValue> values) {
+  for (const char* mode : {"training", "use_input_stats"}) {
+    if (const auto index = schema.argumentIndexWithName(mode)) return values[*index].toBool();
+  }
+  return schema.name().find("_stats") != std::string::npos;
+}
+
+// `target.data = source`
+void note_assignment(Watch& watch, const c10::OperatorHandle& op, const Tensor& target,
+                     const Tensor& source) {
+  const Tensor before = innermost_value(target), after = innermost_value(source);
+  if (!is_same_view(before, after)) note_write(watch, op, target);
+  // PyTorch would give the plain tensor a wrapper's dispatch keys, and crash at its next use.
+  if (before.is_same(target) && !after.is_same(source)) {
+    watch.errors = true;
+    TORCH_CHECK(false, "a transformed tensor cannot be assigned to .data");
+  }
+}
+
+void note_writes(Watch& watch, const c10::OperatorHandle& op, std::span<const IValue> values) {
+  const auto& schema = op.schema();
   for (size_t i = 0; i < values.size(); ++i) {
     const auto& argument = schema.arguments()[i];
-    if (argument.alias_info() && argument.alias_info()->isWrite()) {
-      note_write(watch, schema, values[i]);
-    } else if (argument.name() == "running_mean"sv || argument.name() == "running_var"sv) {
-      // The schemas of the norms do not say that they update these.
-      for (const char* mode : {"training", "use_input_stats"}) {
-        const auto index = schema.argumentIndexWithName(mode);
-        if (index && values[*index].toBool()) note_write(watch, schema, values[i]);
-      }
+    const bool statistic =
+        argument.name() == "running_mean"sv || argument.name() == "running_var"sv;
+    if ((argument.alias_info() && argument.alias_info()->isWrite()) ||
+        (statistic && updates_statistics(schema, values))) {
+      note_write(watch, op, values[i]);
     }
   }
   // This is the one operator that an assignment to .data calls.
-  if (schema.name() == "aten::_has_compatible_shallow_copy_type") {
-    note_write(watch, schema, values[0]);
+  if (schema.name() == "aten::_has_compatible_shallow_copy_type"sv) {
+    note_assignment(watch, op, values[0].toTensor(), values[1].toTensor());
   }
+}
+
+// A weighted mean over one target divides by the very weight that it has multiplied by.
+bool loses_class_weights(const std::string& name, std::span<const IValue> values) {
+  if (name != "aten::cross_entropy_loss"sv && name != "aten::nll_loss_nd"sv) return false;
+  const Tensor& target = values[1].toTensor();
+  return values[2].isTensor() && values[2].toTensor().defined() &&
+         values[3].toInt() == at::Reduction::Mean && !target.is_floating_point() &&
+         target.sym_numel() == 1;
 }
 
 void note_arguments(Watch& watch, std::span<const IValue> values) {
@@ -83,11 +135,40 @@ void note_arguments(Watch& watch, std::span<const IValue> values) {
   }
   any_tensor(values, [&](const Tensor& tensor) {
     watch.narrow |= at::isReducedFloatingType(tensor.scalar_type());
+    watch.read_kept |= !watch.kept.empty() && watch.kept.contains(memory_of(tensor));
     if (watch.reports_leaves && tensor.requires_grad() && tensor.is_leaf() &&
         grad_level(tensor) == 0) {
       tell_python("batchrules::_met_leaf", {tensor});
     }
     return false;
+  });
+}
+
+// Such noise is drawn inside a kernel, where it cannot be repeated. Tells whether there is any.
+bool switch_off_noise(const c10::OperatorHandle& op, std::span<IValue> values) {
+  const std::string& name = op.schema().name();
+  bool found = false;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const std::string& argument = op.schema().arguments()[i].name();
+    const bool rate = argument == "dropout" || argument == "dropout_p" ||
+                      (argument == "p" && name.find("dropout") != std::string::npos);
+    if (rate && values[i].isDouble()) {
+      values[i] = 0.0, found = true;
+    } else if (argument == "training" && name.starts_with("aten::rrelu")) {
+      values[i] = false, found = true;
+    }
+  }
+  return found;
+}
+
+// With the samples first, if they differ.
+void report_draw(const Tensor& result) {
+  const Dims levels = levels_by_dim(result);
+  const int64_t dim = std::ranges::max_element(levels) - levels.begin();
+  without_transforms([&] {
+    const Tensor value = innermost_value(result).variable_data();
+    tell_python("batchrules::_met_draw",
+                {batch_levels(result) == 0 ? value.unsqueeze(0) : value.movedim(dim, 0)});
   });
 }
 
@@ -124,18 +205,18 @@ bool raises_for_every_sample(const c10::OperatorHandle& op, const Stack& argumen
 // A warning is the only trace that the fallback leaves, so it is known by its text.
 class FallbackListener final : public c10::WarningHandler {
  public:
-  explicit FallbackListener(const Watch& watch) : watch_(watch) {}
+  explicit FallbackListener(Watch& watch) : watch_(watch) {}
 
   void process(const c10::Warning& warning) override {
     constexpr std::string_view kLead = "not yet implemented the batching rule for ";
     const std::string& text = warning.msg();
     const size_t found = text.find(kLead), start = found + kLead.size();
     if (found == std::string::npos) return before_->process(warning);
-    watch_.loops_over(text.substr(start, text.find(". ", start) - start).c_str());
+    watch_.loops.push_back(text.substr(start, text.find(". ", start) - start));
   }
 
  private:
-  const Watch& watch_;
+  Watch& watch_;
   c10::WarningHandler* before_ = c10::WarningUtils::get_warning_handler();
   c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
@@ -163,83 +244,128 @@ class CustomFallback {
   const bool warned_ = at::functorch::isVmapFallbackWarningEnabled();
 };
 
-void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
-  const auto below = keys & kBelowWatch;
-  if (!current_watch) return op.redispatchBoxed(below, stack);  // On a thread of autograd's.
-
-  Watch& watch = *current_watch;
+void call_under_vmap(Watch& watch, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     Stack* stack) {
   const auto values = std::span<const IValue>(*stack).last(op.schema().arguments().size());
-  ++watch.operators;
-  note_writes(watch, op.schema(), values);
-  note_arguments(watch, values);
-  if (watch.level == 0) return op.redispatchBoxed(below, stack);
-
   const Stack arguments(values.begin(), values.end());
   FallbackListener listener(watch);
   std::optional<CustomFallback> quiet;
   if (CustomFallback::awaits(op, values)) {
     quiet.emplace();
-    watch.loops_over(c10::toString(op.operator_name()).c_str());
+    watch.loops.push_back(c10::toString(op.operator_name()));
   }
   try {
-    op.redispatchBoxed(below, stack);
+    op.redispatchBoxed(keys, stack);
   } catch (const c10::Error&) {
-    watch.errors += !raises_for_every_sample(op, arguments, watch.level);
+    watch.errors |= !raises_for_every_sample(op, arguments, watch.level);
     throw;
   } catch (...) {
     // From Python. In a backward pass, that is how a checkpoint ends its recomputation.
-    watch.errors += torch::autograd::get_current_graph_task_id() == -1;
+    watch.errors |= torch::autograd::get_current_graph_task_id() == -1;
     throw;
   }
 }
 
-// In a loop there is next to nothing to note of an operator that neither writes nor draws, and
-// boxing its arguments would cost a tenth of a small step.
-template <class Op, class Schema = typename Op::schema>
-struct Unboxed;
-template <class Op, class... Arguments>
-struct Unboxed<Op, Tensor(Arguments...)> {
-  static Tensor call(c10::DispatchKeySet keys, Arguments... arguments) {
-    Watch* const watch = current_watch;
-    if (!watch || watch->level || watch->reports_leaves) {
-      static const auto op =
-          c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-      Stack stack{IValue(arguments)...};
-      watch_call(op, keys, &stack);
-      return std::move(stack.back()).toTensor();
-    }
-    const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
-    ++watch->operators;
-    watch->narrow |= at::isReducedFloatingType(std::get<0>(std::tie(arguments...)).scalar_type());
-    return Op::redispatch(keys & kBelowWatch, arguments...);
-  }
-};
+void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard outermost_only(kWatchKey);
+  const auto below = keys & kBelowWatch;
+  if (!current_watch) return op.redispatchBoxed(below, stack);  // On a thread that inherits keys.
 
-template <class... Ops>
-void watch_unboxed(torch::Library& library) {
-  (library.impl(c10::toString(c10::OperatorName(Ops::name, Ops::overload_name)).c_str(),
-                Unboxed<Ops>::call),
-   ...);
+  Watch& watch = *current_watch;
+  const auto& schema = op.schema();
+  const auto values = std::span(*stack).last(schema.arguments().size());
+  ++watch.operators;
+  note_writes(watch, op, values);
+  note_arguments(watch, values);
+  watch.lost_weights |= loses_class_weights(schema.name(), values);
+  const bool draws = watch.reports_draws && !switch_off_noise(op, values) &&
+                     op.hasTag(at::Tag::nondeterministic_seeded);
+
+  // A result may be a view of an argument, whatever the schema says. But what torch.tensor lifts is
+  // new, unlike the memory of a NumPy array, which cannot be resized.
+  c10::SmallVector<const c10::StorageImpl*, 8> given;
+  if (watch.journal) {
+    const bool lifts = schema.name() == "aten::lift_fresh"sv;
+    any_tensor(values, [&](const Tensor& each) {
+      const auto* memory = memory_of(each);
+      if (!(lifts && memory && memory->resizable())) given.push_back(memory);
+      return false;
+    });
+  }
+
+  watch.level == 0 ? op.redispatchBoxed(below, stack) : call_under_vmap(watch, op, below, stack);
+
+  if (!watch.journal && !draws) return;
+  any_tensor(std::span<const IValue>(*stack).last(schema.returns().size()),
+             [&](const Tensor& each) {
+               if (const auto* memory = memory_of(each);
+                   watch.journal && std::ranges::find(given, memory) == given.end()) {
+                 watch.journal->note_new(memory);
+               }
+               if (draws) report_draw(each);
+               return false;
+             });
 }
 
 }  // namespace
-
-// Those that most backward passes are made of.
-TORCH_LIBRARY_IMPL(aten, TESTING_ONLY_GenericMode, library) {
-  using namespace at::_ops;
-  watch_unboxed<t, transpose_int, view, reshape, expand, detach, mm, sum_dim_IntList>(library);
-}
 
 TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch_call>());
 }
 
-}  // namespace batchrules
-
-// Watches this thread, or stops if given null. Returns the earlier watch.
-extern "C" C10_EXPORT void* batchrules_watch(void* watch) {
-  using namespace batchrules;
-  c10::impl::tls_set_dispatch_key_included(kWatchKey, watch != nullptr);
-  return std::exchange(current_watch, static_cast<Watch*>(watch));
+// Starts to watch this thread. There is a letter in `roles` for each tensor, which the caller
+// keeps.
+extern "C" C10_EXPORT void batchrules_watch_begin(const c10::TensorImpl* const* tensors,
+                                                  const char* roles, int64_t level, bool leaves,
+                                                  bool draws, bool isolates) {
+  auto watch = std::make_unique<Watch>();
+  watch->roles = roles;
+  watch->tensors.assign(tensors, tensors + watch->roles.size());
+  watch->level = level;
+  watch->reports_leaves = leaves;
+  watch->reports_draws = draws;
+  if (isolates) watch->journal.emplace();
+  for (size_t i = 0; isolates && i < watch->tensors.size(); ++i) {
+    if (roles[i] == kRefused || !tensors[i]->has_storage()) continue;
+    const auto* memory = tensors[i]->unsafe_storage().unsafeGetStorageImpl();
+    roles[i] == kKept ? void(watch->kept.insert(memory)) : watch->journal->note_new(memory);
+  }
+  watch->outer = std::move(current_watch);
+  current_watch = std::move(watch);
+  c10::impl::tls_set_dispatch_key_included(kWatchKey, true);
 }
+
+// What it has seen so far, in JSON. The names of operators need no escapes.
+extern "C" C10_EXPORT const char* batchrules_watch_report() {
+  thread_local std::string text;
+  const Watch& watch = *current_watch;
+  const auto flag = [](bool value) { return value ? "true" : "false"; };
+  std::string writes, loops;
+  for (const auto& [index, changes] : watch.writes) {
+    writes += c10::str(writes.empty() ? "[" : ",[", index, ",", flag(changes), "]");
+  }
+  for (const auto& name : watch.loops) loops += (loops.empty() ? "\"" : ",\"") + name + "\"";
+  text = R"({"writes":[)" + writes + R"(],"loops":[)" + loops + R"(],"operators":)" +
+         std::to_string(watch.operators) + R"(,"errors":)" + flag(watch.errors) + R"(,"narrow":)" +
+         flag(watch.narrow) + R"(,"read_kept":)" + flag(watch.read_kept) + R"(,"lost_weights":)" +
+         flag(watch.lost_weights) + R"(,"will_undo":)" +
+         flag(watch.journal && !watch.journal->empty()) + "}";
+  return text.c_str();
+}
+
+// Goes back to the earlier watch, if any. Returns null, or why a write could not be undone.
+extern "C" C10_EXPORT const char* batchrules_watch_end() {
+  const std::unique_ptr<Watch> watch = std::move(current_watch);
+  current_watch = std::move(watch->outer);
+  c10::impl::tls_set_dispatch_key_included(kWatchKey, current_watch != nullptr);
+  if (!watch->journal || watch->journal->empty()) return nullptr;
+  try {
+    without_transforms([&] { watch->journal->undo(); });
+    return nullptr;
+  } catch (const std::exception& error) {
+    thread_local std::string failure;
+    return (failure = error.what()).c_str();
+  }
+}
+
+}  // namespace batchrules

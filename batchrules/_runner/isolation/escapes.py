@@ -19,22 +19,26 @@ class Escapes:
         """Inside the transform."""
         self._life = self._library.batchrules_life()
 
-    def settle(self) -> None:
-        """After it. One that differed by sample gets the last sample's value, as in a loop."""
+    def settle(self) -> list[Tensor]:
+        """After it. Returns those that differed by sample. They get the last one's values."""
         life, self._life = self._life, None
+        kept: list[Tensor] = []
         if life is None:
-            return
-        library = self._library
+            return kept
+        handle = self._library
         try:
             for generation in range(len(gc.get_count())):  # They are young, so most end early.
-                if not library.batchrules_survivors(life):
+                if not handle.batchrules_survivors(life):
                     break
                 for each in [x for x in gc.get_objects(generation) if issubclass(type(x), Tensor)]:
                     with _torch.without_function_modes():
-                        if library.batchrules_is_survivor(life, _torch.address_of(each)):
+                        if handle.batchrules_is_survivor(life, _torch.address_of(each)):
+                            if _torch.level_of(_torch.unwrapped(each)[0]) != -1:
+                                kept.append(each)
                             library.swap_contents(each, _plain(each))
         finally:
-            library.batchrules_forget_life(life)
+            handle.batchrules_forget_life(life)
+        return kept
 
 
 def _plain(tensor: Tensor) -> Tensor:

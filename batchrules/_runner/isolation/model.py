@@ -1,8 +1,5 @@
 """The tensors that a module holds, as they are at the start of a call."""
 
-import threading
-import weakref
-from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 import torch
@@ -10,19 +7,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from batchrules import _torch
-
-_CONTAINERS = frozenset({list, dict, set, OrderedDict, defaultdict, deque})
-# A longer container is taken for data, such as a vocabulary, and is not looked into.
-LONGEST_CONTAINER = 256
-
-_locks: "weakref.WeakValueDictionary[int, threading.RLock]" = weakref.WeakValueDictionary()
-_locks_guard = threading.Lock()
-
-
-def lock_of(module: nn.Module) -> "threading.RLock":
-    """A call changes the model until it ends, so threads that share it take turns."""
-    with _locks_guard:
-        return _locks.setdefault(id(module), threading.RLock())
+from batchrules._runner.isolation import nested
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -31,9 +16,9 @@ def is_small(tensor: Tensor) -> bool:
 
 
 class Model:
-    """Tied tensors count once."""
+    """Tied tensors count once. If `deep`, it looks into plain objects and nested containers too."""
 
-    def __init__(self, module: nn.Module, caller: str) -> None:
+    def __init__(self, module: nn.Module, caller: str, deep: bool = False) -> None:
         self.module = module
         self.modules = dict(module.named_modules())
         self.names: list[str] = []
@@ -48,6 +33,8 @@ class Model:
             if isinstance(child, ScriptModule)
         }
         self._seen: set[int] = set()
+        self._deep = deep
+        self._holders: list[Any] = []
         for path, child in self.modules.items():
             for name, parameter in _torch.own_parameters(child).items():
                 if parameter is not None and id(parameter) not in self._seen:
@@ -56,6 +43,12 @@ class Model:
             self._note_attributes(path, vars(child))
             if child in self.scripted:
                 self._note_attributes(path, self.scripted[child])
+        if self._holders:
+            opened: set[int] = set()
+            for holder in self._holders:
+                self.containers += nested.containers_in(holder, opened)
+            # A quantised layer moves its codes from its weight to such an object.
+            self.containers += map(vars, self.frozen.values())
         self._check(caller)
 
     def _note_parameter(self, name: str, parameter: Tensor) -> None:
@@ -69,18 +62,23 @@ class Model:
             self._note_state(f"{name}.grad", parameter.grad)
 
     def _note_attributes(self, path: str, attributes: dict[str, Any]) -> None:
+        holders, can_open = self._holders, nested.can_open if self._deep else lambda _: False
         for name, value in attributes.items():
             kind = type(value)
-            if kind in _CONTAINERS:
+            if kind in nested.CONTAINERS:
                 self.containers.append(value)
             elif kind is not tuple:
                 if issubclass(kind, Tensor):
                     self._note_state(f"{path}.{name}", value)
+                elif can_open(kind):
+                    holders.append(value)
                 continue
-            if value and len(value) <= LONGEST_CONTAINER:
+            if value and not nested.is_table(value):
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if issubclass(type(item), Tensor):
                         self._note_state(f"{path}.{name}.{key}", item)
+                    elif can_open(type(item)):
+                        holders.append(item)
 
     def _note_state(self, name: str, tensor: Tensor) -> None:
         # A recurrent layer keeps the weights of an earlier transform until its next forward pass.
@@ -108,6 +106,21 @@ class Model:
 
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._seen
+
+    def owner_of(self, name: str) -> tuple[str, str] | None:
+        """The module's path and the key, if this state is an attribute or a saved buffer."""
+        path, _, key = name.replace("._buffers.", ".").rpartition(".")
+        module = self.modules.get(path)
+        return None if module is None or key in _torch.unsaved_buffers(module) else (path, key)
+
+    def replaced_buffers(self) -> set[str]:
+        """The names of the state that a run has just assigned other tensors to."""
+        return self.state.keys() & {
+            f"{path}._buffers.{key}"
+            for path, module in self.modules.items()
+            for key, buffer in _torch.own_buffers(module).items()
+            if buffer is not None and not self.holds(buffer)
+        }
 
     @property
     def mode(self) -> int:

@@ -49,11 +49,11 @@ class PythonRandomState:
     def forked(self) -> Iterator[None]:
         """Afterwards, these and PyTorch's default generators are as they were."""
         before = self._states()
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        noise = TorchRandomState()
         try:
-            with torch.random.fork_rng(gpus):
-                yield
+            yield
         finally:
+            noise.rewind()
             for each, state in zip(self._generators, before):
                 if hasattr(each, "bit_generator"):
                     each.bit_generator.state = state
@@ -79,6 +79,26 @@ def _flat(state: Any) -> Any:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
+def _accelerator() -> Any:
+    """Its module, such as torch.cuda, if it is in use and has generators."""
+    device = torch.accelerator.current_accelerator()
+    module: Any = device and torch.get_device_module(device.type)
+    if not hasattr(module, "get_rng_state"):
+        return None
+    return module if getattr(module, "is_initialized", module.is_available)() else None
+
+
+def seed(value: int) -> None:
+    """Unlike torch.manual_seed, it leaves no seed waiting for a device that is not in use.
+
+    cuDNN's recurrent layers then draw a new state for their dropout, and do not go on with one
+    that they have cached.
+    """
+    torch.default_generator.manual_seed(value)
+    if module := _accelerator():
+        (getattr(module, "manual_seed_all", None) or module.manual_seed)(value)
+
+
 class TorchRandomState:
     """PyTorch's default generators, as they are now."""
 
@@ -88,13 +108,15 @@ class TorchRandomState:
 
     @staticmethod
     def _now() -> list[torch.Tensor]:
-        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [torch.get_rng_state(), *gpus]
+        module = _accelerator()
+        others = map(module.get_rng_state, range(module.device_count())) if module else ()
+        return [torch.get_rng_state(), *others]
 
     def rewind(self) -> None:
         with _torch.without_transforms():
             torch.set_rng_state(self._states[0])
-            torch.cuda.set_rng_state_all(self._states[1:])
+            for device, state in enumerate(self._states[1:]):
+                _accelerator().set_rng_state(state, device)
 
     def was_drawn(self) -> bool:
         with _torch.without_transforms():

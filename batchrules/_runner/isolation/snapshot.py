@@ -6,7 +6,8 @@ from operator import attrgetter, is_
 from typing import Any
 
 from batchrules import _torch
-from batchrules._runner.isolation.model import LONGEST_CONTAINER, Model
+from batchrules._runner.isolation.model import Model
+from batchrules._runner.isolation.nested import is_table, values_of
 
 _grad_of = attrgetter("grad")
 
@@ -23,11 +24,14 @@ class Snapshot:
 
     def take(self) -> None:
         model = self._model
-        containers = [*map(vars, [*model.modules.values(), *model.parameters]), *model.containers]
-        self._empty = list(filterfalse(None, containers))
-        filled = list(filter(None, containers))
-        self._long = [(each, len(each)) for each in filled if len(each) > LONGEST_CONTAINER]
-        short = [each for each in filled if len(each) <= LONGEST_CONTAINER]
+        attributes = list(map(vars, [*model.modules.values(), *model.parameters]))
+        self._empty = list(filterfalse(None, chain(attributes, model.containers)))
+        filled = list(filter(None, model.containers))
+        self._long = [(each, len(each)) for each in filter(is_table, filled)]
+        short = [
+            *filter(None, attributes),
+            *(filterfalse(is_table, filled) if self._long else filled),
+        ]
         self._dicts = [each for each in short if type(each) is dict]
         others = [each for each in short if type(each) is not dict]
         self._copies = [(each, each.copy()) for each in others]
@@ -35,7 +39,7 @@ class Snapshot:
         # collections, and so bring on full ones, which take a large part of a second.
         self._keys = list(chain.from_iterable(self._dicts))
         self._lengths = list(map(len, self._dicts))
-        self._views = [each.values() if isinstance(each, dict) else each for each in others]
+        self._views = list(map(values_of, others))
         self.contents = self._contents()
         self._grads = list(map(_grad_of, model.parameters))
         self._scripted = {module: _torch.script_attributes(module) for module in model.scripted}

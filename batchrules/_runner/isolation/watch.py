@@ -1,81 +1,69 @@
-"""The Python side of core/watch.cpp, which sees each operator of a run."""
+"""The Python side of runner/watch.cpp, which sees each operator of a run."""
 
 import ctypes
+import json
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from batchrules import _torch
 from batchrules._loader import library
+from batchrules._runner.isolation import draws
 
-CHANGED = 2  # A write of 1 changes nothing when it is repeated, as nn.Embedding's max_norm.
+# A tensor's role. A write to it is reported; or refused too; or it was made for the run; or an
+# earlier run has left it behind, and a read is reported.
+NOTED, REFUSED, OWN, KEPT = "nrok"
 
 _local = threading.local()
-_Name = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_LOOPS_OVER = _Name(lambda name: _local.watch.loops.append(name.decode()))
 
 
-class _Record(ctypes.Structure):
-    _fields_ = (
-        ("count", ctypes.c_int64),
-        *((name, ctypes.c_void_p) for name in ("tensors", "refused", "written")),
-        *((name, ctypes.c_int64) for name in ("level", "operators", "errors", "narrow", "leaves")),
-        ("loops_over", _Name),
-    )
+class Seen(NamedTuple):
+    # A tensor's index, and whether the write would change it again, unlike nn.Embedding's max_norm.
+    writes: Sequence[tuple[int, bool]] = ()
+    loops: Sequence[str] = ()  # The operators that PyTorch has looped over.
+    operators: int = 0
+    errors: bool = False  # Whether one raised what a loop would not raise for every sample.
+    narrow: bool = False  # Whether any argument was of 16 bits.
+    read_kept: bool = False
+    lost_weights: bool = False  # Whether class weights cancelled, in a mean over one target.
+    will_undo: bool = False  # Whether the run has written to older memory.
 
 
 class Watch:
-    """Notes writes to the memory of some tensors, or refuses them. It may be entered many times.
+    """If it `isolates`, no write to memory that is older than a run outlasts that run.
 
-    It keeps their addresses alone, so the caller keeps the tensors.
+    Under vmap, at `level`, such a write is refused. Otherwise it is undone at the end.
     """
 
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        refused: Sequence[bool],
-        level: int = 0,
-        leaves: bool = False,
-    ) -> None:
-        count = len(tensors)
-        self._tensors = (ctypes.c_void_p * count)(*map(_torch.address_of, tensors))
-        self._refused = (ctypes.c_bool * count)(*refused)
-        self._written = (ctypes.c_int8 * count)()
-        self._unwritten = bytes(count)
-        arrays = [ctypes.addressof(self._tensors), ctypes.addressof(self._refused)]
-        arrays.append(ctypes.addressof(self._written))
-        self.record = _Record(count, *arrays, level, 0, 0, 0, leaves, _LOOPS_OVER)
-        self._address = ctypes.addressof(self.record)
-        self._start = library.load().batchrules_watch
-        self.loops: list[str] = []  # The operators that PyTorch has looped over.
+    def __init__(self, level: int = 0, leaves: bool = False, isolates: bool = False) -> None:
+        self._level, self._reports_leaves, self._isolates = level, leaves, isolates
+        self._library = library.load()
+        self.seen = Seen()  # Of the last run.
         self.leaves: dict[int, Tensor] = {}  # Those with no transform's wrapper, if asked for.
         # Generators that were passed by name, each with its state before the first draw.
         self.generators: dict[int, tuple[torch.Generator, Tensor]] = {}
 
-    def follow(self, index: int, tensor: Tensor) -> None:
-        self._tensors[index] = _torch.address_of(tensor)
+    @contextmanager
+    def over(self, tensors: Sequence[Tensor], roles: str) -> Iterator[None]:
+        """One run, on this thread. It has a role for each tensor."""
+        addresses = (ctypes.c_void_p * len(roles))(*map(_torch.address_of, tensors))
+        options = self._level, self._reports_leaves, draws.are_taped(), self._isolates
+        outer, _local.watch = getattr(_local, "watch", None), self
+        self._library.batchrules_watch_begin(addresses, roles.encode(), *options)
+        try:
+            yield
+        finally:
+            self.seen, _local.watch = self.so_far(), outer
+            if failure := self._library.batchrules_watch_end():
+                raise RuntimeError(f"a write to a captured tensor stays: {failure.decode()}")
 
-    def __enter__(self) -> None:
-        self._outer = getattr(_local, "watch", None), self._start(self._address)
-        _local.watch = self
-
-    def __exit__(self, *_: object) -> None:
-        _local.watch = self._outer[0]
-        self._start(self._outer[1])
-
-    def take_writes(self) -> dict[int, int]:
-        """How each tensor has been written, or would have been, by its index."""
-        marks = bytes(self._written)
-        if marks == self._unwritten:
-            return {}
-        ctypes.memset(self._written, 0, len(marks))
-        return {index: how for index, how in enumerate(marks) if how}
-
-    def refuses(self, index: int) -> bool:
-        return bool(self._refused[index])
+    def so_far(self) -> Seen:
+        """Inside a run."""
+        return Seen(**json.loads(self._library.batchrules_watch_report()))
 
 
 def _met_generator(generator: Any) -> None:

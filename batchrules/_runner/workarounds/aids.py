@@ -24,6 +24,9 @@ class Notes:
     operators: list[str] = field(default_factory=list)  # Those that PyTorch looped over.
     caught: bool = False  # Whether the model went on after an error of some samples.
     own_generator: bool = False  # Whether it drew from one that it passed by name.
+    random_selection: bool = False  # Whether those sizes differed from run to run.
+    read_kept: bool = False  # Whether it read a sample's tensor that the last run had left behind.
+    place: Any = None  # Where real numbers that differ by sample have ended it.
     shared_seed: bool = False  # Whether its backward pass began with one tensor for all samples.
 
 
@@ -43,7 +46,7 @@ class Aids:
         new = [TensorWeakRef(leaf) for leaf in leaves if id(leaf) not in ids]
         return replace(self, leaves=(*known, *new)) if new else self
 
-    def after(self, notes: Notes, aids: frozenset[str]) -> "Aids":
+    def after(self, notes: Notes) -> "Aids":
         """What to try after a failure, the cheapest first. It is the same if nothing is left."""
         steps = (
             replace(
@@ -53,7 +56,7 @@ class Aids:
                 inputs=self.inputs or notes.inputs,
                 own_seeds=self.own_seeds or notes.shared_seed,
             ),
-            replace(self, aids=self.aids | aids),
+            replace(self, aids=frozenset(ALL_AIDS)),
             replace(self, own_state=bool(self.state)),
             self.with_leaves(notes.leaves),
         )

@@ -29,6 +29,7 @@ class Branches:
         self.groups: dict[str, list[int]] = {}  # The samples by value, where they did not.
         self.continuous = False  # Whether those were real numbers, of which hardly two are equal.
         self.contradicted = False
+        self.read_reals = False  # Whether Python got a real number, which it may keep.
 
     @property
     def ended(self) -> bool:
@@ -46,6 +47,7 @@ class Branches:
                 self.contradicted = True
             elif len(groups) == 1 or not self._splits:
                 self.taken.append(repr(rows[0]))
+                self.read_reals |= values.is_floating_point()
                 return
             else:
                 self.groups = groups

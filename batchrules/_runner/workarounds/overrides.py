@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from batchrules import _torch
 from batchrules._process_wide import ProcessWide
@@ -52,7 +53,16 @@ def _overrides(module: nn.Module) -> dict[str, Any]:
         if own and "forward" not in vars(module):
             overrides["forward"] = partial(_differentiable_forward, module)
         return overrides
-    return {"forward": module.module}  # Samples need no other process and no other thread.
+    return {"forward": partial(_local_forward, module)}
+
+
+def _local_forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Samples need no other process and no other thread, but they go to the wrapper's device."""
+    if wrapper.device_ids:
+        held = next(chain(wrapper.module.parameters(), wrapper.module.buffers()), None)
+        device = wrapper.src_device_obj if held is None else held.device
+        args, kwargs = _torch.pytree.tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _differentiable_forward(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,8 @@ from batchrules._runner.workarounds.aids import VALUES, Notes
 
 # The place of the data among their arguments.
 _CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+# What these return for an assignment to .data that changes nothing, which is left out.
+_ASSIGNMENTS = {vars(torch._C.TensorBase)["data"].__set__: None, _torch.can_assign_data: True}
 
 
 class PythonValues(TorchFunctionMode):
@@ -29,6 +31,9 @@ class PythonValues(TorchFunctionMode):
             agreed = torch.ops.batchrules._agreed(args[0])
             with _torch.without_transforms():
                 return agreed.tolist()
+        if func in _ASSIGNMENTS and len(args) == 2 and _are_same_view(*args):
+            self._notes.used.add(VALUES)
+            return _ASSIGNMENTS[func]
         if place < len(args) and isinstance(args[place], list | tuple):
             entries = _torch.pytree.tree_leaves(args[place])
             if any(map(_is_transformed, entries)):
@@ -39,6 +44,13 @@ class PythonValues(TorchFunctionMode):
 
 def _is_transformed(value: Any) -> bool:
     return isinstance(value, Tensor) and _torch.level_of(value) > 0
+
+
+def _are_same_view(a: Tensor, b: Any) -> bool:
+    if not isinstance(b, Tensor) or {a.layout, b.layout} != {torch.strided}:
+        return False
+    form = lambda t: (_torch.storage_id(t), t.dtype, t.shape, t.stride(), t.storage_offset())
+    return form(_torch.innermost(a)) == form(_torch.innermost(b))
 
 
 def _from_entries(func: Any, args: Any, kwargs: Any, entries: list[Any]) -> Tensor:
