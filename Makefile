@@ -21,7 +21,7 @@ VISION = $(if $(filter 2.13.%,$(TORCH)),,vision)
 CPP = $(shell find batchrules -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 CLANG_FORMAT = $(PY) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test lint format bench wheel asan operators check-operators check-install check-gpu differential clean
+.PHONY: demo test lint format bench figures wheel asan operators check-operators check-install check-gpu differential clean
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -44,6 +44,9 @@ format: $(call needs,lint)
 
 bench: $(call needs,examples $(VISION))
 	$(PY) -m benchmarks $(ARGS)
+
+figures: $(call needs,demo)
+	$(PY) -m benchmarks.publish
 
 # Python is not built with the sanitizer, so its runtime is preloaded, and with it the C++ runtime
 # whose exceptions it intercepts. Python itself leaks at exit.

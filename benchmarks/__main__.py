@@ -1,140 +1,88 @@
-"""Time and weigh clipped sums and stored gradients by every method, and print Markdown."""
+"""Time and weigh each method, print Markdown, and keep the measurements in a data file."""
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import replace
+import gc
+import sys
 from pathlib import Path
-from statistics import geometric_mean
 
-from . import command, measure
-from .clipping import CLIPPED
-from .command import Tasks, header, row
-from .methods import STORED, Gradients, Method, Step, Suite
-from .tasks import TASKS, Task, with_length
-
-_SUITES = {"clipped": CLIPPED, "stored": STORED}
-_SWEPT = ("CNN", "LSTM", "Transformer")
-_LENGTHS = (128, 512, 2048)
+from . import command, markdown, measure, records
+from .records import Machine, Row, Rows
+from .tables import CPU_ONLY, DEFAULT, TABLES, Table
+from .tasks import Unavailable
 
 
-def _best_step(suite: Suite, method: Method, task: Task, expected: Gradients) -> Step:
-    """The fastest set-up that agrees with the loop. If there is none, the first one's error."""
-    if method.adapt:
-        task = method.adapt(task)
-        expected = suite.loop.prepare(task)()
-    steps, errors = {}, []
-    for setup in range(len(method.setups)):
-        try:
-            step = method.prepare(task, setup)
-            # Rounding can flip a ReLU or a maximum, which moves a gradient by more than itself.
-            measure.check(step(), expected, 0.2 if task.autocast else 0.02, suite.by_sample)
-            steps[str(setup)] = step
-        except Exception as error:
-            errors.append(error)
-    if not steps:
-        raise errors[0]
-    times = measure.seconds(steps, 3, task.device) if len(steps) > 1 else dict.fromkeys(steps, 0.0)
-    return steps[min(times, key=times.__getitem__)]
+def _row(table: Table, label: str, options: argparse.Namespace, machine: Machine) -> Row:
+    device = options.device
+    if device == "cpu":
+        names = table.methods if options.full else table.few.get(label, table.methods)
+    else:  # A GPU has no other path than the portable one.
+        names = [name for name in table.methods if name != "Portable"]
+    try:
+        contest = table.rows[label](names, device)
+        steps = contest.steps
+        for step in steps.values() if device != "cpu" else ():
+            step()  # The first call chooses algorithms, and allocates the libraries' workspaces.
+        memory = {name: float(measure.peak_bytes(step, device)) for name, step in steps.items()}
+        time = measure.seconds(steps, options.rounds, device)
+        return Row(machine, str(contest.batch), time, memory, contest.errors)
+    except ModuleNotFoundError as error:
+        message = f"{markdown.NEEDS}{error.name}"
+    except Unavailable as error:
+        message = f"{markdown.NEEDS}{error}"
+    except Exception as error:
+        message = command.first_line(error)
+    return Row(machine, "", {}, {}, {table.base: message})
 
 
-def _steps(
-    suite: Suite, task: Task, names: list[str]
-) -> tuple[dict[str, Step], dict[str, Exception]]:
-    """The methods that run and agree with the loop, as ours must, and the errors of the others."""
-    expected = suite.loop.prepare(task)()
-    steps, errors = {suite.base_name: suite.base.prepare(task)}, {}
-    for name in names:
-        try:
-            steps[name] = _best_step(suite, (suite.ours | suite.peers)[name], task, expected)
-        except Exception as error:
-            if name in suite.ours:
-                raise
-            errors[name] = error.with_traceback(None)
-    return steps, errors
+def _run(name: str, options: argparse.Namespace, machine: Machine) -> bool:
+    """Prints one table as it is measured. Returns whether all of ours that can run here did."""
+    table = TABLES[name]
+    labels = [label for label in table.rows if label in (options.tasks or table.rows)]
+    if not labels:
+        return True
+    rows: Rows = {}
+    print(f"\n{markdown.header(table)}")
+    for label in labels:
+        rows[label] = _row(table, label, options, machine)
+        records.update(options.data, name, label, rows[label])
+        print(markdown.line(table, label, rows[label]), flush=True)
+        gc.collect()  # Hooks tie the row's models into cycles.
+    errors = [
+        (label, method, error)
+        for label, row in rows.items()
+        for method, error in row.errors.items()
+        if not error.startswith(markdown.NEEDS)
+    ]
+    notes = (f"- {label}, {method}: {error}" for label, method, error in errors)
+    print(*markdown.summary(table, rows), "", *notes, sep="\n")
+    return all(method in table.peers for _, method, _ in errors)
 
 
-def _compare(
-    suite: Suite, tasks: Tasks, names: list[str], rounds: int, device: str, means: bool = True
-) -> dict[str, dict[str, dict[str, float]]]:
-    """Prints one table. Returns the ratios to the base, by task, measure and method."""
-    base, ratios = suite.base_name, {}
-    notes: list[str] = []
-    header(f"{suite.title}: time, memory / {base}", "Batch", f"{base.capitalize()}: ms, MB", *names)
-    for label, task in command.build(tasks, device, notes):
-        steps, errors = _steps(suite, task, names)
-        times = measure.seconds(steps, rounds, device)
-        peaks = {name: measure.peak_bytes(step, device) for name, step in steps.items()}
-        time = {name: times[name] / times[base] for name in steps}
-        memory = {name: peaks[name] / peaks[base] for name in steps}
-        ratios[label] = {"time": time, "memory": memory}
-        own = f"{times[base] * 1e3:.1f}, {peaks[base] / 1e6:.1f}"
-        row([label, task.size, own, *(_cell(name, time, memory, errors) for name in names)])
-        notes += [f"- {label}, {name}: {command.first_line(e)}" for name, e in errors.items()]
-    if means and ratios:
-        ours = [name for name in names if name in suite.ours]
-        time, memory = (
-            {name: geometric_mean(each[kind][name] for each in ratios.values()) for name in ours}
-            for kind in ("time", "memory")
-        )
-        row(["Geometric mean", "", "", *(_cell(name, time, memory, {}) for name in ours)])
-    print("", *notes, sep="\n")
-    return ratios
-
-
-def _cell(
-    name: str, time: Mapping[str, float], memory: Mapping[str, float], errors: Mapping[str, object]
-) -> str:
-    if name in time:
-        return f"{time[name]:.2f}, {memory[name]:.2f}"
-    return "absent" if isinstance(errors[name], ModuleNotFoundError) else "fails"
-
-
-def _sweeps(tasks: Tasks) -> Tasks:
-    """From one sample to ten times the usual batch, and to long sequences."""
-
-    def sized(label: str, factor: int) -> Task:
-        usual = tasks[label]()
-        return replace(usual, size=max(1, usual.size * factor))
-
-    swept = {
-        f"{label}, {f'{factor} x the batch' if factor else 'one sample'}": (
-            lambda label=label, factor=factor: sized(label, factor)
-        )
-        for label in _SWEPT
-        if label in tasks
-        for factor in (0, 3, 10)
-    }
-    return swept | {
-        f"Transformer, {length} tokens": (
-            lambda length=length: with_length(tasks["Transformer"](), length)
-        )
-        for length in _LENGTHS
-        if "Transformer" in tasks
-    }
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", choices=list(_SUITES), help="one of the two jobs")
-    parser.add_argument("--chart", type=Path, help="where to draw the chart of the first job")
-    options = command.parse(parser, TASKS)
-    rounds, device, path = options.rounds, options.device, options.chart
+    add = parser.add_argument
+    add("--only", action="append", choices=list(TABLES), help="this table. It can be repeated")
+    add("--full", action="store_true", help="run the slow methods on the large models too")
+    add("--rounds", type=int, default=3)
+    add("--data", type=Path, help="the data file, in place of the one in benchmarks/")
+    known = dict.fromkeys(label for table in TABLES.values() for label in table.rows)
+    options = command.parse(parser, known)
+    device = options.device
+    usable = [name for name in TABLES if device == "cpu" or name not in CPU_ONLY]
+    names = options.only or (usable if options.tasks else DEFAULT[device])
+    if not set(names) <= set(usable):
+        parser.error(f"the tables {' and '.join(CPU_ONLY)} are for the CPU")
+    if absent := set(options.tasks).difference(*(TABLES[name].rows for name in names)):
+        parser.error(f"not in these tables: {'; '.join(sorted(absent))}")
+    options.data = options.data or records.default_path(device)
+    options.data.parent.mkdir(parents=True, exist_ok=True)
 
+    machine = records.this_machine(device)
+    print(machine)
     measure.reuse_memory()
-    for suite in [_SUITES[options.only]] if options.only else _SUITES.values():
-        # A GPU has no other path than the portable one.
-        ours = [name for name in suite.ours if device == "cpu" or name != "Portable"]
-        ratios = _compare(suite, options.tasks, [*ours, *suite.peers], rounds, device)
-        if path and ratios:
-            from . import chart  # It needs matplotlib.
-
-            chart.draw(suite, ratios, path, device)
-            path = None
-        if swept := _sweeps(options.tasks):
-            peers = [] if suite is STORED else suite.peers
-            _compare(suite, swept, [ours[0], *peers], rounds, device, means=False)
+    passed = [_run(name, options, machine) for name in names]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

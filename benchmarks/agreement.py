@@ -119,7 +119,7 @@ def _compare(label: str, task: Task, failures: list[str]) -> None:
         try:
             loop = STORED.loop.prepare(cast)()
         except RuntimeError as error:
-            command.row([label, dtype, f"no loop: {command.first_line(error)}"])
+            print(command.row([label, dtype, f"no loop: {command.first_line(error)}"]))
             continue
         cells = []
         for name, call in CALLS.items():
@@ -128,7 +128,7 @@ def _compare(label: str, task: Task, failures: list[str]) -> None:
             except Exception as error:
                 cells.append("FAILED")
                 failures.append(f"- {label}, {dtype}, {name}: {command.first_line(error)}")
-        command.row([label, dtype, *cells])
+        print(command.row([label, dtype, *cells]), flush=True)
 
 
 def main() -> int:
@@ -137,10 +137,16 @@ def main() -> int:
     options = command.parse(parser, known)
     notes: list[str] = []
     failures: list[str] = []
-    command.header("Error / allowed", "dtype", *CALLS)
+    print(command.header("Error / allowed", "dtype", *CALLS))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for label, task in command.build(options.tasks, options.device, notes):
-            _compare(label, task, failures)
+        for label in options.tasks or known:
+            try:
+                torch.manual_seed(0)
+                _compare(label, known[label]().on(options.device), failures)
+            except ModuleNotFoundError as error:
+                notes.append(f"- {label} is left out: {error.name} is not installed")
+            except Exception as error:
+                failures.append(f"- {label}: {command.first_line(error)}")
     print("", *notes, *failures, sep="\n")
     return int(bool(failures))
 

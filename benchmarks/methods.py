@@ -23,7 +23,7 @@ def norms(gradients: Iterable[Tensor]) -> Tensor:
 
 
 def backward(task: Task, inputs: Tensor, labels: Tensor) -> Gradients:
-    parameters = dict(task.model.named_parameters())
+    parameters = task.parameters()
     found = torch.autograd.grad(task.loss(task.model, inputs, labels), list(parameters.values()))
     return dict(zip(parameters, found, strict=True))
 
@@ -40,9 +40,7 @@ def loop(task: Task) -> Step:
     inputs, labels = task.batch()
 
     def step() -> Gradients:
-        result = {
-            name: p.new_empty(task.size, *p.shape) for name, p in task.model.named_parameters()
-        }
+        result = {name: p.new_empty(task.size, *p.shape) for name, p in task.parameters().items()}
         for i in range(task.size):
             for name, grad in backward(task, inputs[i : i + 1], labels[i : i + 1]).items():
                 result[name][i] = grad
@@ -56,9 +54,18 @@ def vmap_grad(task: Task) -> Step:
         model = partial(torch.func.functional_call, task.model, parameters)
         return task.loss(model, x.unsqueeze(0), y.unsqueeze(0))
 
-    parameters = {name: p.detach() for name, p in task.model.named_parameters()}
+    parameters = {name: p.detach() for name, p in task.parameters().items()}
     mapped = torch.func.vmap(torch.func.grad(sample_loss), in_dims=(None, 0, 0))
-    return partial(mapped, parameters, *task.batch())
+    step = partial(mapped, parameters, *task.batch())
+    if not any(isinstance(module, nn.RNNBase) for module in task.model.modules()):
+        return step
+
+    def without_cudnn() -> Gradients:
+        # With it, a recurrent layer asks new weights for data pointers, which grad's have none of.
+        with torch.backends.cudnn.flags(enabled=False):
+            return step()
+
+    return without_cudnn
 
 
 def one_call(task: Task) -> Step:
@@ -72,7 +79,8 @@ def _from_grad_sample(task: Task, model: nn.Module, call: Callable[[Tensor], Ten
     def step() -> Gradients:
         torch.autograd.backward(task.loss(call, *batch))
         result = {}
-        for name, parameter in model.named_parameters():
+        for name in task.parameters():
+            parameter = model.get_parameter(name)
             result[name] = vars(parameter)["grad_sample"]
             vars(parameter)["grad_sample"] = parameter.grad = None
         return result
@@ -116,9 +124,10 @@ class Method:
 
     def prepare(self, task: Task, setup: int = 0) -> Step:
         step = self.setups[setup](task)
+        products = task.products if task.tf32 else nullcontext
 
         def run() -> Gradients:
-            with self.setting():
+            with self.setting(), products():
                 return step()
 
         return run
@@ -132,7 +141,6 @@ def peer(*setups: Callable[[Task], Step], adapt: Callable[[Task], Task] | None =
 class Suite:
     """The methods of one job, and what they are measured against."""
 
-    title: str
     base: Method
     base_name: str
     loop: Method
@@ -140,12 +148,15 @@ class Suite:
     peers: dict[str, Method]
     by_sample: bool  # Whether the result has a row for each sample.
 
+    @property
+    def methods(self) -> dict[str, Method]:
+        return self.ours | self.peers
+
 
 OPACUS = (partial(opacus, functorch=False), partial(opacus, functorch=True), expanded_weights)
 STORED = Suite(
-    title="Stored gradients",
     base=peer(floor),
-    base_name="floor",
+    base_name="Floor",
     loop=peer(loop),
     ours={
         "batchrules": Method((vmap_grad,)),

@@ -1,6 +1,7 @@
 """The models, each with a batch of random inputs of its usual size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,30 +10,61 @@ from torch import Tensor, nn
 CLASSES = 10
 
 
+class Unavailable(Exception):
+    """What a row needs, and this machine lacks."""
+
+
+def _classes(inputs: Tensor) -> Tensor:
+    return torch.randint(CLASSES, (len(inputs),))
+
+
 @dataclass(frozen=True)
 class Task:
-    """A classifier, a maker of `n` inputs, and the batch size."""
+    """A model that gives logits, a maker of `n` inputs, and the batch size."""
 
     model: nn.Module
     draw: Callable[[int], Tensor]
     size: int
+    label: Callable[[Tensor], Tensor] = _classes  # A class for each sample, or for each token.
+    max_norm: float | dict[str, float] = 1.0
     autocast: torch.dtype | None = None
+    tf32: bool = False
     device: str = "cpu"
 
     def on(self, device: str) -> "Task":
         return replace(self, model=self.model.to(device), device=device)
 
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
     def batch(self) -> tuple[Tensor, Tensor]:
         torch.manual_seed(0)
-        inputs, labels = self.draw(self.size), torch.randint(CLASSES, (self.size,))
-        return inputs.to(self.device), labels.to(self.device)
+        inputs = self.draw(self.size)
+        return inputs.to(self.device), self.label(inputs).to(self.device)
 
     def cast(self) -> torch.autocast:
         return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
 
+    @contextmanager
+    def products(self) -> Iterator[None]:
+        """Unlike autocast, TF32 has to be allowed during the backward pass too."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.tf32 else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    @property
+    def tolerance(self) -> float:
+        """Rounding can flip a ReLU or a maximum, which moves a gradient by more than itself."""
+        narrow = any(p.element_size() < 4 for p in self.model.parameters())
+        return 0.2 if narrow or self.autocast or self.tf32 else 0.02
+
     def loss(self, model: Callable[[Tensor], Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
         with self.cast():
-            return nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
+            logits = model(inputs).flatten(0, -2)
+            return nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
 
 
 def _reals(*shape: int) -> Callable[[int], Tensor]:
@@ -88,6 +120,11 @@ def _text(body: nn.Module) -> Task:
     return Task(_TextClassifier(2000, 128, body), _tokens(2000, 96), 32)
 
 
+def resized(task: Task, factor: int) -> Task:
+    """With a multiple of the usual batch. 0 gives one sample."""
+    return replace(task, size=max(1, task.size * factor))
+
+
 def with_length(task: Task, length: int) -> Task:
     """A text task with a few sequences of this length."""
     return replace(task, draw=_tokens(2000, length), size=8)
@@ -101,7 +138,7 @@ def _encoder() -> nn.Module:
 def _resnet() -> Task:
     from torchvision.models import resnet18
 
-    return Task(resnet18(num_classes=CLASSES).eval(), _reals(3, 224, 224), 16)
+    return Task(resnet18(num_classes=CLASSES).eval(), _reals(3, 224, 224), 8)
 
 
 def _distilbert() -> Task:

@@ -22,9 +22,11 @@ _WINDING_DOWN = 0.15  # The share of the time in which the harness starts no mor
 
 
 def _arguments(stage: str, options: argparse.Namespace, seconds: float) -> list[str]:
-    if stage != "harness":
-        module = "benchmarks.agreement" if stage == "models" else "benchmarks"
-        return [module, *options.task, "--device", options.device]
+    if stage == "models":
+        return ["benchmarks.agreement", *options.task, "--device", options.device]
+    if stage == "benchmark":
+        data = options.report.resolve().with_suffix(".csv")
+        return ["benchmarks", *options.task, "--device", options.device, "--data", str(data)]
     has_op_db = all(map(importlib.util.find_spec, ("expecttest", "numpy")))
     return [
         *("batchrules.opinfo", *options.operator, "--device", options.device, "--isolate"),

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from batchrules.opinfo import _catalog, _processes, _run
 from batchrules.opinfo._plan import Depth
 from batchrules.opinfo.samples import OneOf, S, T
-from benchmarks import __main__ as benchmark
-from benchmarks import agreement, clipping, methods, tasks
+from benchmarks import agreement, methods, tasks
 
 PROJECT = Path(__file__).parent.parent
 GUARDED = _run.Scope(dtypes=["float32"], guarded=True)
@@ -38,6 +38,7 @@ def test_the_stages_write_one_report(tmp_path):
     assert re.findall(r"^## (\w+): passed", text, re.M) == ["harness", "models", "benchmark"]
     assert re.search(r"aten::take .* ok", text)
     assert "| Tiny MLP | bfloat16 |" in text and "| Portable |" in text
+    assert "clipped,Tiny MLP,64,clipped_grad," in (tmp_path / "report.csv").read_text()
 
     assert check_gpu("models", *options, "--minutes", 0).returncode == 1
     outcomes = re.findall(r"^## \w+: (.*),", report.read_text(), re.M)
@@ -97,20 +98,19 @@ def test_one_wrong_small_gradient_is_caught(monkeypatch):
     assert len(failures) == 3 and all("0.bias is off" in failure for failure in failures)
 
 
-def test_absent_libraries_are_skipped(monkeypatch, capsys):
-    for name in ("opacus", "opacus.validators", "torchvision.models"):
-        monkeypatch.setitem(sys.modules, name, None)
-    chosen = {label: tasks.TASKS[label] for label in ("Tiny MLP", "ResNet-18")}
-    benchmark._compare(methods.STORED, chosen, ["batchrules", "Opacus"], 1, "cpu")
+def test_a_model_that_raises_does_not_end_the_stage(monkeypatch, capsys):
+    monkeypatch.setattr(agreement, "CALLS", {"ours": agreement.CALLS["per_sample_grad"]})
+    monkeypatch.setitem(tasks.UNTIMED, "Broken", lambda: 1 / 0)
+    monkeypatch.setattr(sys, "argv", ["agreement", "Broken", "Tiny MLP"])
+    assert agreement.main() == 1
     output = capsys.readouterr().out
-    assert "| absent |" in output and "ResNet-18 is left out" in output
+    assert "- Broken: ZeroDivisionError" in output and "| Tiny MLP | bfloat16 |" in output
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("suite", [methods.STORED, clipping.CLIPPED], ids=["stored", "clipped"])
-def test_opacus_runs_the_transformer(suite):
-    pytest.importorskip("opacus")
-    task = replace(tasks.TASKS["Transformer"](), size=2)
-    names = [name for name in suite.peers if name.startswith("Opacus")]
-    steps, errors = benchmark._steps(suite, task, names)
-    assert not errors and len(steps) > 1
+def test_a_recurrent_layer_is_not_asked_for_data_pointers(monkeypatch):
+    def as_on_cuda(layer):
+        return torch.backends.cudnn.enabled and [w.data_ptr() for w in layer._flat_weights]
+
+    monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", as_on_cuda)
+    task = replace(tasks.TASKS["LSTM"](), size=2)
+    torch.testing.assert_close(methods.vmap_grad(task)(), methods.loop(task)())
