@@ -71,14 +71,14 @@ def _first_call() -> Contest:
     return Contest(steps, task.size)
 
 
-class _ScaledByPython(nn.Module):
+class _ScaledByNumpy(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x / max(x.detach().flatten().tolist())
+        return x / float(x.detach().numpy().max())
 
 
 def _looping() -> Contest:
     tiny = TASKS["Tiny MLP"]()
-    task = Task(nn.Sequential(_ScaledByPython(), tiny.model), tiny.draw, tiny.size)
+    task = Task(nn.Sequential(_ScaledByNumpy(), tiny.model), tiny.draw, tiny.size)
     ours = partial(batchrules.per_sample_grad(task.model, task.loss), *task.batch())
     loop = methods.STORED.loop.prepare(task)
     measure.check(ours(), loop(), task.tolerance, by_sample=True)

@@ -16,7 +16,7 @@ from .tasks import Task
 
 def clip_and_sum(gradients: Gradients, max_norm: float | dict[str, float] = 1.0) -> Gradients:
     """A mapping gives a bound to each module's path."""
-    sums = {}
+    sums: Gradients = {}
     for path, bound in max_norm.items() if isinstance(max_norm, dict) else [("", max_norm)]:
         prefix = f"{path}." if path else ""
         group = {

@@ -112,7 +112,7 @@ def _llama(layers: int, width: int, vocabulary: int) -> tuple[Any, Tensor]:
 
 def checkpointed(by_layer: bool, layers: int = 12, size: int = 12) -> Task:
     model, stream = _llama(layers, 256, 1000)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     task = _causal(model, stream, size, 96)
     inner = ["embed_tokens", *(f"layers.{i}" for i in range(layers)), "norm"]
     paths = [*(f"model.model.{path}" for path in inner), "model.lm_head"]

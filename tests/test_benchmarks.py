@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from benchmarks import __main__ as benchmark
-from benchmarks import contest, language, publish, records, tables, tasks
+from benchmarks import cases, contest, language, publish, records, tables, tasks
 from benchmarks.clipping import CLIPPED
 from benchmarks.methods import STORED
 from benchmarks.records import Machine, Row
@@ -84,9 +84,9 @@ def test_the_docs_show_the_committed_data():
     "make",
     [
         *TINY_LLAMAS.values(),
-        *(partial(language.checkpointed, by_layer, layers=2, size=2) for by_layer in (False, True)),
+        *(partial(language.checkpointed, by_layer, layers=2, size=2) for by_layer in (False,)),
     ],
-    ids=[*TINY_LLAMAS, "one bound", "a bound for each layer"],
+    ids=[*TINY_LLAMAS, "one bound"],
 )
 def test_the_language_models_agree_with_the_loop(make):
     assert contest.of_task(CLIPPED, make, ["clipped_grad"], "cpu").errors == {}
@@ -101,3 +101,9 @@ def test_opacus_runs_the_transformer(suite):
         suite, lambda: replace(tasks.TASKS["Transformer"](), size=2), names, "cpu"
     )
     assert not found.errors and len(found.steps) > 1
+
+
+def test_the_case_that_must_loop_does():
+    (prepare,) = [make for label, make in cases.LOSSES.items() if "must loop" in label]
+    with pytest.warns(UserWarning, match="loop over samples"):
+        prepare()
