@@ -71,11 +71,11 @@ differential: $(call needs,test)
 	PYTHONPATH=tests:$$PYTHONPATH $(PY) -m differential $(ARGS)
 
 wheel: $(call needs,wheel)
-	BATCHRULES_DISABLE=1 $(PY) -m scripts.wheel $(TORCH)
+	BATCHRULES_DISABLE=1 $(PY) -m scripts.build_wheel $(TORCH)
 
 check-install: CHECKED = $(or $(TORCH),$(shell sed 's/torch==//' requirements-oldest.txt requirements-newest.txt))
 check-install: $(call needs,wheel)
-	BATCHRULES_DISABLE=1 $(PY) -m scripts.wheel $(CHECKED)
+	BATCHRULES_DISABLE=1 $(PY) -m scripts.build_wheel $(CHECKED)
 	$(PYTHON) scripts/check_install.py --torch $(CHECKED) $(ARGS)
 
 clean:

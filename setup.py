@@ -16,7 +16,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 PROJECT = Path(__file__).resolve().parent
-BINARIES = os.environ.get("BATCHRULES_WHEEL_BINARIES")  # A folder, from scripts/wheel.py.
+BINARIES = os.environ.get("BATCHRULES_WHEEL_BINARIES")  # A folder, from scripts/build_wheel.py.
 
 # The package's own __init__ needs torch, so the builder is imported under an empty one.
 sys.modules["batchrules"] = ModuleType("batchrules")

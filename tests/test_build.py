@@ -19,7 +19,7 @@ import torch
 
 from batchrules._loader import build, cache, locks, toolchain
 from batchrules._loader.errors import BuildError
-from scripts import wheel as wheel_script
+from scripts import build_wheel
 
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="not x86")
 CMAKE = """
@@ -170,7 +170,7 @@ def test_one_wheel_serves_several_releases_without_a_compiler(project, tmp_path,
     (project / "batchrules/other.cpp").write_text(
         "#include <math.h>\nfloat other(float x) { return logf(x); }"  # Of glibc 2.27.
     )
-    wheel = wheel_script.write_wheel(project, torches)
+    wheel = build_wheel.write_wheel(project, torches)
     assert list(project.glob("dist/*")) == [wheel]
     assert re.search(r"-py3-none-manylinux_2_27_\w+\.whl$", wheel.name)
 

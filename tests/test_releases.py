@@ -10,7 +10,7 @@ import torch
 
 from batchrules._loader import build, cache, library, trial, verdict
 from batchrules._loader.build import BuildError
-from scripts import wheel
+from scripts import build_wheel
 
 PROJECT = Path(__file__).parent.parent
 
@@ -52,7 +52,9 @@ def test_ci_runs_both_ends_of_the_range_and_pip_has_no_upper_pin():
 
 def test_the_wheel_covers_the_range():
     minors = [int(release.split(".")[1]) for release in (build.OLDEST_TORCH, build.NEWEST_TORCH)]
-    assert {f"2.{minor}.0" for minor in range(minors[0], minors[1] + 1)} <= set(wheel.RELEASES)
+    assert {f"2.{minor}.0" for minor in range(minors[0], minors[1] + 1)} <= set(
+        build_wheel.RELEASES
+    )
 
 
 @pytest.mark.skipif(not torch.__version__.startswith(build.NEWEST_TORCH), reason="not the newest")
