@@ -49,10 +49,20 @@ DispatchKey key_of(Kind kind) {
   return kind == Kind::kRandom ? DispatchKey::FuncTorchVmapMode : DispatchKey::FuncTorchBatched;
 }
 
+constexpr const char* kUnruled = "batchrules::_unruled";
+
+bool is_aten(const std::string& name) { return name.starts_with("aten::"); }
+
 std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
   const auto dot = name.find('.');
   const auto overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  return c10::Dispatcher::singleton().findSchema({name.substr(0, dot), overload});
+  const c10::OperatorName whole(name.substr(0, dot), overload);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  if (is_aten(name)) return dispatcher.findSchema(whole);
+  // Another library may define it later, or never. The name stays registered for good.
+  static auto* reserved = new std::vector<c10::RegistrationHandleRAII>;
+  reserved->push_back(dispatcher.registerName(whole));
+  return dispatcher.findOp(whole);
 }
 
 bool is_dense(const Tensor& tensor) {
@@ -62,6 +72,9 @@ bool is_dense(const Tensor& tensor) {
 // Nothing where the dispatcher would have skipped the key.
 std::optional<c10::SafeKernelFunction> replaced_kernel(const c10::OperatorHandle& op,
                                                        DispatchKey key) {
+  // The dispatcher gives out no kernel of an operator that is yet to be defined. It is the key's
+  // fallback, as for any other without a rule.
+  if (!op.hasSchema()) return replaced_kernel(*find_operator(kUnruled), key);
   // Of the three keys, only the one for randomness has a fallback that falls through.
   const bool skipped = op.hasKernelForDispatchKey(key) ? op.isKernelFallthroughKernel(key)
                                                        : key == key_of(Kind::kRandom);
@@ -74,9 +87,9 @@ class RuleKernel final : public c10::OperatorKernel {
   RuleKernel(const c10::OperatorHandle& op, Entry entry)
       : entry_(std::move(entry)),
         replaced_(replaced_kernel(op, key_of(entry_.kind))),
-        inherits_layout_(inherits_layout(op)),
-        writes_self_(writes_self(op)),
-        convolves_(convolves(op)) {}
+        inherits_layout_(op.hasSchema() && inherits_layout(op)),
+        writes_self_(op.hasSchema() && writes_self(op)),
+        convolves_(op.hasSchema() && convolves(op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     Call call(op, keys, *stack, replaced_ ? &*replaced_ : nullptr);
@@ -172,7 +185,8 @@ void Rules::handle(Kind kind, const Handler& handler, std::initializer_list<cons
   const std::filesystem::path path(file_);
   const auto file = (path.parent_path().filename() / path.filename()).string();
   for (const std::string given : names) {
-    const auto name = "aten::" + given;
+    // A name with a namespace is another library's. It is not listed, as it may never exist.
+    const auto name = given.find("::") == std::string::npos ? "aten::" + given : given;
     if (!find_operator(name)) {
       registry().description += c10::str(name, "\tabsent\t", file, "\n");
       continue;
@@ -189,7 +203,7 @@ void Rules::handle(Kind kind, const Handler& handler, std::initializer_list<cons
     const char* label = kind == Kind::kRewrite  ? "rewrite"
                         : kind == Kind::kRandom ? "random"
                                                 : "rule";
-    registry().description += c10::str(name, "\t", label, "\t", file, "\n");
+    if (is_aten(name)) registry().description += c10::str(name, "\t", label, "\t", file, "\n");
   }
 }
 
@@ -208,6 +222,8 @@ void Rules::composite(std::initializer_list<const char*> names) {
 RuleFile::RuleFile(const char* file, void (*define)(Rules&)) {
   registry().files.emplace_back(file, define);
 }
+
+TORCH_LIBRARY_FRAGMENT(batchrules, library) { library.def(c10::str(kUnruled, "() -> ()").c_str()); }
 
 void install_rules() {
   static bool installed = false;
@@ -228,10 +244,13 @@ void install_rules() {
         handler;
   }
 
-  auto* library =
-      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  std::map<std::string, torch::Library*> libraries;
   for (const auto& [place, entry] : registry().entries) {
     const auto& [name, key] = place;
+    const std::string space = name.substr(0, name.find("::"));
+    auto*& library = libraries[space];
+    if (!library)
+      library = new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
     auto kernel = std::make_unique<RuleKernel>(*find_operator(name), entry);
     library->impl(
         name.c_str(),

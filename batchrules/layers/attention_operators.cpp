@@ -113,8 +113,10 @@ std::optional<Tensor> attention(const Tensor& query, const Tensor& key, const Te
     Call::current().probe();
   } else if (query.is_cpu() && dropout == 0 && at::globalContext().userEnabledFlashSDP()) {
     // Beside a large mask value a logsumexp loses the log, and with it the formula's gradient.
+    // PyTorch's kernel hides later keys before it scales, which needs a positive scale.
     const bool flash = loop_takes_flash(heads);
-    if (flash || !mask.defined() || mask.scalar_type() == at::kBool) {
+    const bool scales = !causal || heads.scale > 0;
+    if (flash || (scales && (!mask.defined() || mask.scalar_type() == at::kBool))) {
       const Tensor output = flash ? flat->flash().output : flash_on_copies(*flat);
       const Tensor shaped = query.dim() == 4 ? output : output.reshape_symint(query.sym_sizes());
       return flash ? laid_out_as(shaped, query) : shaped;

@@ -55,6 +55,7 @@ SAMPLES: Table = {
     "scaled_dot_product_attention": [
         S(Q, KV, KV).reaches("Attention", "AttentionBackward"),
         S(Q, KV, KV, is_causal=True, scale=0.3).against(_math),
+        S(*[T(1, 2, 2, 3, 4)] * 3, is_causal=True, scale=-0.5),
         S(Q, KV, KV, T(3, 5).param()).against(_math),
         S(Q, KV, KV, Mask(2, 1, 3, 5)).against(_math),
         S(T(1, 4, 3, 4), T(1, 2, 5, 4), T(1, 2, 5, 4), enable_gqa=True).against(_math),
