@@ -16,6 +16,7 @@ from torch._functorch.eager_transforms import (
 )
 from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
 from torch._functorch.predispatch import lazy_load_decompositions
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -99,6 +100,12 @@ def gradients(
     )
 
 
+def retain_grad(tensor: Tensor) -> None:
+    """PyTorch refuses it under a transform, although it works there."""
+    with temporarily_clear_interpreter_stack():
+        tensor.retain_grad()
+
+
 def copy_hooks(parameter: Tensor, leaf: Tensor) -> None:
     if parameter._backward_hooks:
         leaf._backward_hooks = parameter._backward_hooks
@@ -164,6 +171,11 @@ def teach_higher_order_operators(key: str) -> None:
         each.fallthrough(parsed)
     branch = lambda condition, yes, no, operands: (yes if condition else no)(*operands)
     torch._ops._higher_order_ops["cond"].py_impl(parsed)(branch)
+
+
+# The module and the name of the operator that flex_attention calls.
+FLEX_DISPATCH = "torch.nn.attention.flex_attention", "flex_attention_hop"
+safe_softmax = torch._safe_softmax  # Zeros for a row that is all -inf.
 
 
 def may_have_compiled() -> bool:

@@ -52,7 +52,8 @@ def _report(problem: Problem, snapshot: Snapshot, scheduler: Scheduler) -> Repor
         for row in range(min(size, _SURVEYED)):
             survey.visit(row)
         difference, largest, note = _compare(few, snapshot, scheduler)
-        dense = _held_densely(few, snapshot, scheduler, size)
+        surveyed = problem._replace(batch=problem.batch.head(_SURVEYED))
+        dense = _held_densely(surveyed, snapshot, scheduler, size)
         with _eval_mode(few, snapshot, dropout_only=True):
             coupled = list(coupling.obstacles(few, snapshot))
     except Exception as error:
@@ -67,6 +68,8 @@ def _report(problem: Problem, snapshot: Snapshot, scheduler: Scheduler) -> Repor
     if failure:  # The failing call has failed its trial too.
         where = (failure.module, failure.file, failure.line)
         found = [failure, *(o for o in found if (o.module, o.file, o.line) != where)]
+    elif not scheduler.loops:  # A call may fail alone, and yet run as a part of the whole.
+        found = [obstacle for obstacle in found if obstacle.cost != "loop"]
     if not any(obstacle.cost == "loop" for obstacle in found):
         # Some obstacles show only in the whole run, such as the backward of an autograd.Function.
         for cause, place in scheduler.loops.items():

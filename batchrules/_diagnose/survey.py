@@ -30,9 +30,9 @@ from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop
 from batchrules._runner.problem import Problem
 from batchrules._runner.workarounds import padding
-from batchrules._runner.workarounds.aids import SELECTIONS, VALUES, Aids
+from batchrules._runner.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids
 from batchrules._runner.workarounds.branches import Branches
-from batchrules._runner.workarounds.scratch import is_new
+from batchrules._runner.workarounds.scratch import is_new, tensors_in
 
 # What a tensor is under vmap. per_sample_grad can turn a scratch tensor into a sample's own.
 _SHARED, _SCRATCH, _OWN = range(3)
@@ -64,10 +64,6 @@ def _outside_checkpoints() -> Iterator[None]:
     """A checkpoint around a trial would take the trial's operators for the model's own."""
     with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), _torch.without_dispatch_modes():
         yield
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in _torch.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _forward_methods(base: Any) -> dict[CodeType, Any]:
@@ -122,9 +118,11 @@ class Survey(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         own = any(self._kind(tensor) == _OWN for tensor in inputs)
-        if getattr(func, "__name__", "") != "__get__":
+        # A trial has neither the model's graph nor the model's own transforms.
+        alone = func is not torch.autograd.grad and _torch.current_level() == 0
+        if alone and getattr(func, "__name__", "") != "__get__":
             self._examine(func, args, kwargs)
         before = None if own else TorchRandomState()
         versions = [_torch.version_of(tensor) for tensor in inputs]
@@ -132,9 +130,9 @@ class Survey(TorchFunctionMode):
 
         written = [t for t, version in zip(inputs, versions) if _torch.version_of(t) != version]
         if before is None or before.was_drawn():
-            self._mark([*written, *_tensors(result)], _OWN)
+            self._mark([*written, *tensors_in(result)], _OWN)
         else:
-            self._mark([t for t in _tensors(result) if is_new(t, func, inputs)], _SCRATCH)
+            self._mark([t for t in tensors_in(result) if is_new(t, func, inputs)], _SCRATCH)
         self._escaped |= own and func in _ESCAPES
         return result
 
@@ -157,7 +155,7 @@ class Survey(TorchFunctionMode):
         place = causes.place(model, stack)
         name = getattr(func, "__name__", str(func))
         site = self._sites.setdefault((name, place), _Site(name, place, owner))
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         form = tuple((self._kind(t), t.dtype, t.dim(), t.requires_grad) for t in inputs)
         if site.error or not inputs or (form in site.tried and not site.values and not site.counts):
             return
@@ -176,7 +174,7 @@ class Survey(TorchFunctionMode):
     def _try(self, func: Callable[..., Any], args: Any, kwargs: Any, batched_from: int) -> _Trial:
         """Runs one call, and its derivative, on two copies of the sample."""
         grad_mode = torch.is_grad_enabled()
-        inputs = {id(tensor): tensor for tensor in _tensors((args, kwargs))}
+        inputs = {id(tensor): tensor for tensor in tensors_in((args, kwargs))}
         batched = {
             key: tensor.detach().expand(2, *tensor.shape).clone()
             for key, tensor in inputs.items()
@@ -193,7 +191,7 @@ class Survey(TorchFunctionMode):
                 Tensor, lambda t: copies[id(t)].to(t.dtype), (args, kwargs)
             )
             with torch.set_grad_enabled(grad_mode):
-                outputs = _tensors(func(*call[0], **call[1]))
+                outputs = tensors_in(func(*call[0], **call[1]))
             terms = (output.sum().real.float().cpu() for output in outputs if output.requires_grad)
             return sum(terms, holder[0])
 
@@ -202,7 +200,7 @@ class Survey(TorchFunctionMode):
             name, Model(holder, name), loss, Batch((batched, torch.zeros(2)), {}, name)
         )
         branches = Branches(splits=False)
-        run = vectorised.Run(problem, Aids(frozenset({SELECTIONS, VALUES})), branches)
+        run = vectorised.Run(problem, Aids(frozenset({SCRATCH, SELECTIONS, VALUES})), branches)
         try:
             with (
                 interrupts.held(),

@@ -13,6 +13,7 @@ from batchrules import _torch
 from batchrules._process_wide import ProcessWide
 from batchrules._runner.isolation.model import Model
 from batchrules._runner.isolation.snapshot import take_cached_weights
+from batchrules._runner.workarounds import flex
 
 _EAGER = ProcessWide(lambda: torch.compiler.set_stance("force_eager"))
 _ABSENT = object()
@@ -33,7 +34,7 @@ def applied(model: Model) -> Iterator[None]:
             for name, value in _overrides(module).items():
                 undo.append((vars(module), name, vars(module).get(name, _ABSENT)))
                 vars(module)[name] = value
-        with uncompiled():
+        with uncompiled(), flex.as_plain_operators():
             yield
     finally:
         for attributes, name, before in undo:

@@ -34,6 +34,9 @@ class PythonValues(TorchFunctionMode):
         if func in _ASSIGNMENTS and len(args) == 2 and _are_same_view(*args):
             self._notes.used.add(VALUES)
             return _ASSIGNMENTS[func]
+        if func is Tensor.retain_grad:
+            self._notes.used.add(VALUES)
+            return _torch.retain_grad(args[0])
         if place < len(args) and isinstance(args[place], list | tuple):
             entries = _torch.pytree.tree_leaves(args[place])
             if any(map(_is_transformed, entries)):
