@@ -65,3 +65,25 @@ def check_reductions(model, loss, *batch, tolerance=1e-4, strict=True):
         assert_near(c.norms, rows.norm(dim=1), tolerance)
         assert_near(c.losses, g.losses, tolerance)
     return g
+
+
+def length(sums):
+    return float(flat({name: total[None] for name, total in sums.items()}).norm())
+
+
+def assert_bounded(model, loss, batch, max_norm, rounding=1e-5, **options):
+    """Each sample alone adds at most the bound, and the batch gives what they add up to."""
+    clipped = clipped_grad(model, loss, max_norm, strict=True, **options)
+    whole = clipped(*batch)
+    max_norm = whole.sensitivity
+    alone = [clipped(*(t[i : i + 1] for t in batch)).sum for i in range(len(batch[0]))]
+    assert max(map(length, alone)) <= max_norm * (1 + rounding)
+    for i in range(len(alone)):
+        rest = clipped(*(torch.cat([t[:i], t[i + 1 :]]) for t in batch)).sum
+        moved = {name: total.double() - rest[name].double() for name, total in whole.sum.items()}
+        assert length(moved) <= max_norm * (1 + len(alone) * rounding)
+    return whole
+
+
+def given_gradient(model, x, grad):
+    return (model(x) * grad).sum()

@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from per_sample import assert_same, loop_gradients, output_loss
-from reductions import assert_near, clipped_sum, flat
+from reductions import assert_bounded, assert_near, clipped_sum, flat, given_gradient, length
 from torch import nn
 
 import batchrules
@@ -19,27 +18,6 @@ from benchmarks.measure import peak_bytes
 paths = pytest.mark.parametrize(
     "path", [contextlib.nullcontext, batchrules.portable], ids=["fused", "portable"]
 )
-
-
-def length(sums):
-    return float(flat({name: total[None] for name, total in sums.items()}).norm())
-
-
-def assert_bounded(model, loss, batch, max_norm, rounding=1e-5):
-    """Each sample alone adds at most the bound, and the batch gives what they add up to."""
-    clipped = clipped_grad(model, loss, max_norm, strict=True)
-    whole = clipped(*batch)
-    alone = [clipped(*(t[i : i + 1] for t in batch)).sum for i in range(len(batch[0]))]
-    assert max(map(length, alone)) <= max_norm * (1 + rounding)
-    for i in range(len(alone)):
-        rest = clipped(*(torch.cat([t[:i], t[i + 1 :]]) for t in batch)).sum
-        moved = {name: total.double() - rest[name].double() for name, total in whole.sum.items()}
-        assert length(moved) <= max_norm * (1 + len(alone) * rounding)
-    return whole
-
-
-def given_gradient(model, x, grad):
-    return (model(x) * grad).sum()
 
 
 @paths
@@ -143,42 +121,6 @@ def test_a_square_beyond_the_range_of_floats(dtype, scale, max_norm):
 def test_a_tiny_factor_beside_a_huge_one(tokens):
     batch = 1e-24 * torch.randn(3, tokens, 20), 1e17 * torch.randn(3, tokens, 20)
     assert_bounded(nn.Linear(20, 20, bias=False), given_gradient, batch, 1e-8)
-
-
-def test_autocast():
-    loss = torch.autocast("cpu", torch.bfloat16)(output_loss)
-    model, ids = network(), torch.randint(30, (4, 3))
-    for i in range(4):
-        assert (
-            0.0099
-            < length(clipped_grad(model, loss, 0.01, strict=True)(ids[i : i + 1]).sum)
-            <= 0.0100001
-        )
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision_parameters_round_only_the_sum(dtype):
-    model = network().to(dtype)
-    result = assert_bounded(
-        model, output_loss, (torch.randint(30, (4, 3)),), 0.5, torch.finfo(dtype).eps
-    )
-    assert {total.dtype for total in result.sum.values()} == {
-        dtype
-    } and result.norms.dtype == torch.float32
-
-
-def test_products_in_reduced_precision_are_not_used(request):
-    matmul = torch.backends.mkldnn.matmul
-    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "bf16"
-    x = torch.randn(4, 1, 96) + 0.2 * torch.randn(4, 2, 96)
-    with batchrules.portable():
-        assert_bounded(
-            nn.Linear(96, 64),
-            given_gradient,
-            (x, torch.randn(4, 1, 64) * torch.tensor([[1.0], [-1]])),
-            0.1,
-        )
 
 
 def test_dropout_is_the_same_in_the_norm_and_in_the_sum():

@@ -191,7 +191,7 @@ def test_every_kernel_has_a_sample():
     named = {name for sample in samples for name in getattr(sample, "kernels", ())}
     # No rule calls these: see test_reductions.py and test_products.py.
     of_reductions = {"Sketch", "SketchOfProduct", "TableProducts"}
-    of_reductions |= {"Coalesce", "OuterSquares", "Patches", "RowSquares"}
+    of_reductions |= {"Coalesce", "OuterSquares", "Patches", "RowSquares", "WeightedRows"}
     assert named == set(library.kernel_calls()) - of_reductions
 
 

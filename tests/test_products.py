@@ -12,8 +12,9 @@ from torch.func import vmap
 
 import batchrules
 from batchrules._loader import library
-from batchrules._reductions import arithmetic, norms
-from batchrules._reductions.terms import Lookup, Patches
+from batchrules._reductions import arithmetic, token_products
+from batchrules._reductions.gradient import Layout
+from batchrules._reductions.terms import Lookup, Outer, Patches
 
 SIZES = [(256, 128, 256), (333, 97, 271), (401, 801, 210), (290, 65, 1041), (64, 64, 64)]
 LAYOUTS = {
@@ -100,6 +101,7 @@ def padded_factors(size, tokens, rows, columns):
     return left, right
 
 
+token_sums = lambda left, right: torch.ops.batchrules._outer_squares(left, right)
 FACTORS = [(7, 70, 300, 257), (3, 5, 33, 2), (9, 131, 64, 801), (1, 1, 40, 50), (400, 70, 64, 70)]
 
 
@@ -119,7 +121,7 @@ def test_a_token_of_zeros_does_not_hide_what_is_not_finite():
     right[2, -1, 5] = math.inf
     found = arithmetic.weighted_product(left, right, weights)
     assert torch.equal(found.isnan(), (torch.arange(128) == 5).expand(128, -1))
-    assert norms._of_outer(left, right).value.isnan().tolist() == [i == 2 for i in range(7)]
+    assert token_sums(left, right)[0].isnan().tolist() == [i == 2 for i in range(7)]
     weights[0] = math.nan
     assert arithmetic.weighted_product(left, right, weights).isnan().all()
 
@@ -128,27 +130,41 @@ def test_a_token_of_zeros_does_not_hide_what_is_not_finite():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_squares_of_factors(sizes, layout):
     left, right = map(LAYOUTS[layout], padded_factors(*sizes))
-    found = norms._of_outer(left, right)
-    exact = (left.double().mT @ right.double()).square().sum((1, 2))
-    reach = (left.double().norm(dim=2) * right.double().norm(dim=2)).sum(1)
-    torch.testing.assert_close(found.value, exact, rtol=1e-5, atol=0)
-    if sizes[1] > 1:
-        torch.testing.assert_close(found.reach, reach, rtol=1e-5, atol=0)
-
-
-def test_the_margin_for_underflow_is_that_of_the_portable_path():
-    factors = torch.randn(3, 70, 50), torch.randn(3, 70, 90) * 7
-    with batchrules.portable():
-        expected = norms._of_outer(*factors).hidden
-    torch.testing.assert_close(norms._of_outer(*factors).hidden, expected, rtol=1e-5, atol=0)
+    lefts, rights = (each.double() @ each.double().mT for each in (left, right))
+    terms, diagonals = lefts * rights, lambda products: products.diagonal(0, 1, 2)
+    exact = [
+        (left.double().mT @ right.double()).square().sum((1, 2)),
+        terms.abs().sum((1, 2)),
+        diagonals(terms).sqrt().sum(1).square(),
+        diagonals(terms).sum(1),
+        diagonals(lefts + rights).sum(1),
+    ]
+    weight = Layout.of(torch.empty(sizes[2:]))
+    portable = token_products.Bunch([(weight, Outer(0, left, right))]).sums[0]
+    for found in (token_sums(left, right), portable):
+        torch.testing.assert_close(found[:4].double(), torch.stack(exact[:4]), rtol=1e-5, atol=0)
+        busy = (diagonals(lefts + rights) * left.any(2)).sum(1)  # Tokens of zeros hide nothing.
+        assert (found[4] >= busy * (1 - 1e-5)).all() and (found[4] <= exact[4] * (1 + 1e-5)).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1, 1), (5, 33), (3, 70_001)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_squares_of_rows(shape, layout):
-    rows = LAYOUTS[layout](torch.randn(shape))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_squares_and_weighted_sums_of_rows(shape, layout, dtype):
+    rows, weights = LAYOUTS[layout](torch.randn(shape).to(dtype)), torch.rand(shape[0])
     exact = rows.double().square().sum(1)
-    torch.testing.assert_close(arithmetic.squared_norms(rows), exact, rtol=1e-6, atol=0)
+    torch.testing.assert_close(arithmetic.squared_norms(rows).double(), exact, rtol=1e-6, atol=0)
+    torch.testing.assert_close(arithmetic.weighted_rows(rows, weights), weights @ rows.float())
+
+
+@pytest.mark.parametrize("sizes", FACTORS[:4])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_bfloat16_products_are_summed_in_float32(sizes, layout):
+    left, right = (LAYOUTS[layout](each.bfloat16()) for each in padded_factors(*sizes))
+    for a, b in [(left.mT, right), (left, left.mT), (left[:1].mT, right), (left.mT, right[:1])]:
+        exact, size = a.double() @ b.double(), a.double().abs() @ b.double().abs()
+        found, error = arithmetic.product(a, b), a.shape[2] ** 0.5 * 2**-23
+        assert found.dtype == torch.float32 and ((found - exact).abs() <= error * size).all()
 
 
 @pytest.mark.parametrize(

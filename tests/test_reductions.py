@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import batchrules
 from batchrules import clipped_grad, diagnose, lazy_grad
 from batchrules._loader import library
-from batchrules._reductions import linear, sketch
+from batchrules._reductions import arithmetic, sketch
 
 SIZE = 4
 paths = pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def ids(*shape):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(linear, "_CPU_TILE", 1000)
+    monkeypatch.setattr(arithmetic, "_CPU_TILE", 1000)
 
 
 ROWS = reals(2, 40)

@@ -1,22 +1,18 @@
 """`clipped_grad`: the sum of clipped per-sample gradients, for private training."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from batchrules._api.gathered import Gathered, gradients_in
-from batchrules._reductions import arithmetic, gradient, linear
-from batchrules._reductions.clipping import ClippedSum
-from batchrules._reductions.gradient import Gradient, Layout
-from batchrules._runner.batch import Rows
+from batchrules._api import bounds
+from batchrules._api.bounds import MaxNorm
+from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
+from batchrules._api.outputs import empty_aux
+from batchrules._reductions import gradient
 from batchrules._runner.isolation.model import Model
-from batchrules._runner.problem import Part
 from batchrules._runner.runner import Runner, check_chunk_size, chunks
 from batchrules._runner.scheduler import Job
 
@@ -28,11 +24,12 @@ class ClippedGradients:
     """What the function from `clipped_grad` returns. Only `sum` is bounded, and it has no noise.
 
     Attributes:
-        sum: The sum of the clipped gradients, by the parameter's name.
+        sum: The sum of the clipped gradients, by the parameter's name, in at least float32.
         sensitivity: The most that adding or removing one sample, or one group, moves `sum`, in the
             Euclidean norm over all parameters.
         norms: Those of the whole gradients before clipping: one a sample, or one a group.
         losses: One a sample.
+        aux: With `has_aux`, the samples' tensors, stacked. Otherwise None. It is not private.
         groups: With `group_by`, the id of each entry of `norms`, in rising order. Otherwise None.
         parameters: The model's own parameters, by the same names as `sum`.
     """
@@ -41,107 +38,12 @@ class ClippedGradients:
     sensitivity: float
     norms: Tensor
     losses: Tensor
+    aux: Any
     groups: list[int] | None
     parameters: dict[str, Tensor] = field(repr=False)
 
 
-class _Column:
-    """Numbers that arrive in any order."""
-
-    def __init__(self) -> None:
-        self._places: list[int] = []
-        self._values: list[Tensor] = []
-
-    def add(self, places: Rows, values: Tensor) -> None:
-        self._places += places
-        self._values.append(values)
-
-    def finish(self, empty: Tensor) -> Tensor:
-        values = torch.cat(self._values or [empty])
-        if self._places == sorted(self._places):
-            return values
-        return values[torch.tensor(self._places, device=values.device).argsort()]
-
-
-class _Clipper:
-    """The consumer. It clips each part as it comes, and keeps nothing of it but the sum.
-
-    It must not keep the job, which keeps it: the sum would live until a garbage collection.
-    """
-
-    factored = True
-
-    def __init__(self, model: Model, max_norm: float) -> None:
-        self._max_norm, self._parameters = max_norm, dict(zip(model.names, model.parameters))
-        self.layouts = list(map(Layout.of, model.parameters))
-        self._devices = {layout.device.type for layout in self.layouts}
-        self._sum = ClippedSum(self.layouts, max_norm)
-        self._norms, self._losses = _Column(), _Column()
-
-    def add(self, rows: Rows, part: Part) -> None:
-        self._losses.add(rows, part.losses)
-        with arithmetic.plain(*self._devices):
-            self._norms.add(rows, self._sum.add(gradients_in(part, self.layouts)))
-
-    def add_groups(self, job: Job, groups: dict[int, list[int]]) -> None:
-        """The rows of whole groups, by their numbers. They run as one chunk."""
-        gathered = Gathered(self.layouts)
-        job.run(sorted(row for rows in groups.values() for row in rows), gathered)
-        gradients, losses = gathered.finish()
-        self._losses.add(gathered.rows, losses)
-        place = {row: i for i, row in enumerate(gathered.rows)}
-        length = lambda number: len(groups[number])
-        with arithmetic.plain(*self._devices):
-            for count, alike in itertools.groupby(sorted(groups, key=length), length):
-                numbers = list(alike)
-                members = torch.tensor([place[row] for number in numbers for row in groups[number]])
-                merged = [
-                    gradient.summed(g.of(members.to(g.layout.device)), count) for g in gradients
-                ]
-                self._norms.add(numbers, self._sum.add(merged))
-
-    def add_large_group(self, job: Job, number: int, rows: list[int], chunk_size: int) -> None:
-        """Its gradient is summed chunk by chunk, and so formed once."""
-        total = _Total(self.layouts, self._losses)
-        for start in range(0, len(rows), chunk_size):
-            job.run(rows[start : start + chunk_size], total)
-        with arithmetic.plain(*self._devices):
-            self._norms.add([number], self._sum.add(total.finish()))
-
-    def finish(self, groups: list[int] | None = None) -> ClippedGradients:
-        dtype, empty = gradient.widest(self.layouts), self.layouts[0].zeros(0)
-        sums = dict(zip(self._parameters, self._sum.finish()))
-        return ClippedGradients(
-            sums,
-            self._max_norm,
-            self._norms.finish(empty).to(dtype),
-            self._losses.finish(empty),
-            groups,
-            self._parameters,
-        )
-
-
-class _Total:
-    """The consumer of a plain sum."""
-
-    factored = True
-
-    def __init__(self, layouts: list[Layout], losses: _Column) -> None:
-        self._layouts, self._losses = layouts, losses
-        self._sums: dict[int, Tensor] = {}
-
-    def add(self, rows: Rows, part: Part) -> None:
-        self._losses.add(rows, part.losses)
-        with arithmetic.plain(part.losses.device.type):
-            for i, each in enumerate(gradients_in(part, self._layouts)):
-                ones = each.layout.zeros(len(rows)) + 1
-                self._sums[i] = linear.weighted_sum(each, ones, self._sums.get(i))
-
-    def finish(self) -> list[Gradient]:
-        return [Gradient(each, 1, self._sums.pop(i)[None]) for i, each in enumerate(self._layouts)]
-
-
-def _groups(ids: object, name: str, size: int) -> list[list[int]]:
+def _groups(ids: object, name: str, size: int) -> dict[int, list[int]]:
     """The rows of each id, by rising id."""
     if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex():
         found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
@@ -154,7 +56,7 @@ def _groups(ids: object, name: str, size: int) -> list[list[int]]:
     groups: dict[int, list[int]] = {}
     for row, key in enumerate(ids.tolist()):
         groups.setdefault(key, []).append(row)
-    return [groups[key] for key in sorted(groups)]
+    return dict(sorted(groups.items()))
 
 
 def _packed(groups: dict[int, list[int]], most: int) -> Iterator[dict[int, list[int]]]:
@@ -171,61 +73,107 @@ def _packed(groups: dict[int, list[int]], most: int) -> Iterator[dict[int, list[
         yield chunk
 
 
+def _run_groups(job: Job, clipper: Clipper, members: list[list[int]], most: int) -> None:
+    for number, rows in enumerate(members):
+        if len(rows) > most:
+            large = LargeGroup(clipper, number)
+            for chunk in chunks(len(rows), most):
+                job.run(rows[chunk.start : chunk.stop], large)
+            large.close()
+    for some in _packed({i: rows for i, rows in enumerate(members) if len(rows) <= most}, most):
+        whole = WholeGroups(clipper, some)
+        job.run(sorted(row for rows in some.values() for row in rows), whole)
+        whole.close()
+
+
+class ClippedGrad:
+    """The function of a batch that `clipped_grad` returns."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        normalize: bool,
+        has_aux: bool,
+        chunk_size: int | None,
+        group_by: str | None,
+    ) -> None:
+        self._runner, self._normalize, self._has_aux = runner, normalize, has_aux
+        self._chunk_size, self._group_by = chunk_size, group_by
+
+    @property
+    def max_norm(self) -> MaxNorm:
+        """Assign to it for later calls. What has been learnt about the model stays."""
+        return self._max_norm
+
+    @max_norm.setter
+    def max_norm(self, value: MaxNorm) -> None:
+        self._max_norm = bounds.checked(value)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> ClippedGradients:
+        group_by = self._group_by
+        if group_by is not None and group_by not in kwargs:
+            raise TypeError(
+                f"{_NAME}: the call lacks the keyword argument {group_by}, which group_by names"
+            )
+        ids = None if group_by is None else kwargs.pop(group_by)
+        with self._runner.job(args, kwargs) as job:
+            model, size = job.problem.model, job.problem.batch.size
+            owners, limits = bounds.groups_of(self._max_norm, model)
+            clipper = Clipper(model.parameters, owners, limits, self._normalize)
+            groups = None if group_by is None else _groups(ids, group_by, size)
+            if groups is None:
+                for chunk in chunks(size, self._chunk_size):
+                    job.run(chunk, clipper)
+            else:
+                _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
+        empty = clipper.layouts[0].zeros(0)
+        aux = empty_aux(self._runner, args, kwargs) if self._has_aux and not size else None
+        return ClippedGradients(
+            sum=dict(zip(model.names, clipper.sum.finish())),
+            sensitivity=math.hypot(*limits),
+            norms=clipper.norms.finish(empty).to(gradient.widest(clipper.layouts)),
+            losses=clipper.losses.finish(empty),
+            aux=clipper.aux.finish(aux),
+            groups=None if groups is None else list(groups),
+            parameters=dict(zip(model.names, model.parameters)),
+        )
+
+
 def clipped_grad(
     model: nn.Module,
-    loss: Callable[..., Tensor],
-    max_norm: float,
+    loss: Callable[..., Any],
+    max_norm: MaxNorm,
     *,
+    normalize: bool = False,
+    has_aux: bool = False,
     chunk_size: int | None = None,
     strict: bool = False,
     group_by: str | None = None,
-) -> Callable[..., ClippedGradients]:
+) -> ClippedGrad:
     """Returns a function of a batch that gives the `sum` of its clipped per-sample gradients.
 
-    Adding or removing one sample, or one group, moves that sum by at most `max_norm`. A sample
-    whose gradient is not finite adds nothing. The result also has `norms` and `losses`, which are
-    not private. No noise is added.
+    Adding or removing one sample, or one group, moves that sum by at most the result's
+    `sensitivity`, in every precision. What is clipped together and is not finite adds nothing. No
+    noise is added.
 
     Args:
-        model, loss, strict: As for `per_sample_grad`.
-        max_norm: The bound on the norm of each gradient, over all trainable parameters.
+        model, loss, strict, has_aux: As for `per_sample_grad`.
+        max_norm: The bound on the norm of each gradient, over all trainable parameters. Or a
+            mapping from parameters' names or modules' paths to the bounds of those parts, which
+            must cover each trainable parameter once. The function has it as an attribute.
+        normalize: Automatic clipping: scale every gradient by `max_norm / (norm + 0.01)`.
         chunk_size: Run at most this many samples at once, which bounds the memory.
         group_by: The name of a keyword argument with an integer id for each row. The rows of an id
             are summed and clipped as one. It is not passed to the loss.
     """
-    if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
-        max_norm = max_norm.item()
-    if (
-        isinstance(max_norm, bool)
-        or not isinstance(max_norm, Real)
-        or not 0 < float(max_norm) < math.inf
-    ):
-        raise ValueError(f"{_NAME}: max_norm must be a positive, finite number, not {max_norm!r}")
     if group_by is not None and not isinstance(group_by, str):
         raise TypeError(
             f"{_NAME}: group_by must name a keyword argument, not be a {type(group_by).__name__}"
         )
     check_chunk_size(_NAME, chunk_size)
-    runner = Runner(_NAME, model, loss, strict, private=True)
-
-    def clipped(*args: Any, **kwargs: Any) -> ClippedGradients:
-        if group_by is not None and group_by not in kwargs:
-            raise TypeError(
-                f"{_NAME}: the call lacks the keyword argument {group_by}, which group_by names"
-            )
-        ids: Any = None if group_by is None else kwargs.pop(group_by)
-        with runner.job(args, kwargs) as job:
-            clipper = _Clipper(job.problem.model, float(max_norm))
-            size = job.problem.batch.size
-            if group_by is None:
-                for chunk in chunks(size, chunk_size):
-                    job.run(chunk, clipper)
-                return clipper.finish()
-            groups, most = dict(enumerate(_groups(ids, group_by, size))), chunk_size or size
-            for number in [number for number, rows in groups.items() if len(rows) > most]:
-                clipper.add_large_group(job, number, groups.pop(number), most)
-            for some in _packed(groups, most):
-                clipper.add_groups(job, some)
-            return clipper.finish(sorted(set(ids.tolist())))
-
+    runner = Runner(_NAME, model, loss, strict, private=True, has_aux=has_aux)
+    clipped = ClippedGrad(runner, bool(normalize), has_aux, chunk_size, group_by)
+    clipped.max_norm = max_norm
+    if not isinstance(clipped.max_norm, float):
+        bounds.groups_of(clipped.max_norm, Model(model, _NAME))
     return clipped

@@ -1,46 +1,50 @@
-"""The consumer that keeps factored gradients, for `lazy_grad` and for clipping by groups."""
+"""The consumer that keeps factored gradients."""
 
-import torch
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, gradient
-from batchrules._reductions.gradient import Gradient, Layout
+from batchrules._api.outputs import Column
+from batchrules._reductions import arithmetic, assembly
+from batchrules._reductions.gradient import Gradient
 from batchrules._runner.batch import Rows
-from batchrules._runner.problem import Part
+from batchrules._runner.streaming import Plan, Streaming, Transaction
 
 
-def gradients_in(part: Part, layouts: list[Layout]) -> list[Gradient]:
-    """It empties the part, so that whoever frees a gradient frees its memory."""
-    size, terms = len(part.losses), dict(part.terms)
-    if isinstance(part.terms, dict):
-        part.terms.clear()
-    results = []
-    for i, layout in enumerate(layouts):
-        dense, part.gradients[i] = part.gradients[i], None
-        matrices = None if dense is None else layout.as_matrices(dense)
-        results.append(gradient.assemble(layout, size, matrices, terms.pop(i, ())))
-    return results
+class Gathered(Streaming):
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__(parameters)
+        self.parts: list[dict[int, Gradient]] = []
+        self.rows: list[int] = []  # In the order of the gradients.
+        self.losses, self.aux = Column(), Column()
+        self.narrow = False
 
+    def begin(self, rows: Rows, plan: Plan) -> Transaction:
+        return _Keeping(self, rows, plan)
 
-class Gathered:
-    factored = True
-
-    def __init__(self, layouts: list[Layout]) -> None:
-        self._layouts = layouts
-        self._parts: list[list[Gradient]] = [[] for _ in layouts]  # By parameter.
-        self._losses: list[Tensor] = []
-        self.rows: list[int] = []  # In the order of the result.
-
-    def add(self, rows: Rows, part: Part) -> None:
-        self.rows += rows
-        self._losses.append(part.losses)
-        with arithmetic.plain(part.losses.device.type):
-            for parts, each in zip(self._parts, gradients_in(part, self._layouts)):
-                parts.append(each)
-
-    def finish(self) -> tuple[list[Gradient], Tensor]:
+    def finish(self) -> list[Gradient]:
         if not self.rows:
-            return [Gradient(layout, 0) for layout in self._layouts], self._layouts[0].zeros(0)
-        with arithmetic.plain(self._layouts[0].device.type):
-            gradients = [gradient.concatenate(self._parts.pop(0)) for _ in self._layouts]
-        return gradients, torch.cat(self._losses)
+            return [Gradient(layout, 0) for layout in self.layouts]
+        with arithmetic.plain(*self.devices):
+            numbers = range(len(self.layouts))
+            return [assembly.concatenate([part.pop(i) for part in self.parts]) for i in numbers]
+
+
+class _Keeping:
+    passes = 1
+
+    def __init__(self, gathered: Gathered, rows: Rows, plan: Plan) -> None:
+        self._gathered, self._rows, self._plan = gathered, rows, plan
+        self._gradients: dict[int, Gradient] = {}
+
+    def take(self, number: int, gradient: Gradient) -> None:
+        self._gradients[number] = gradient
+
+    def commit(self, losses: Tensor, aux: Any) -> None:
+        gathered = self._gathered
+        gathered.parts.append(self._gradients)
+        gathered.rows += self._rows
+        gathered.narrow |= self._plan.narrow
+        gathered.losses.add(self._rows, losses)
+        gathered.aux.add(self._rows, aux)

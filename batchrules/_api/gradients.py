@@ -1,15 +1,12 @@
 """`per_sample_grad`: every sample's gradient, stored."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Literal, overload
 
 from torch import Tensor, nn
 
-from batchrules import _torch
+from batchrules._api.outputs import empty_aux
 from batchrules._api.stored import Stored
-from batchrules._runner.isolation.random_state import PythonRandomState
-from batchrules._runner.loop import Loop
 from batchrules._runner.runner import Runner, check_chunk_size, chunks
 
 Gradients = dict[str, Tensor]
@@ -82,19 +79,8 @@ def per_sample_grad(
                 job.run(rows, stored)
             gradients, losses, aux = stored.finish()
         if has_aux and size == 0:
-            aux = _empty_aux(runner, args, kwargs)
+            aux = empty_aux(runner, args, kwargs)
         results = [dict(zip(state.names, gradients)), *[losses] * return_losses, *[aux] * has_aux]
         return tuple(results) if len(results) > 1 else results[0]
 
     return gradients_of
-
-
-def _empty_aux(runner: Runner, args: Any, kwargs: Any) -> Any:
-    """Its shapes are read off a sample of zeros. None if the loss refuses that."""
-    with runner.prepared(args, kwargs) as (problem, snapshot), suppress(Exception):
-        zeros = [tensor.new_zeros(1, *tensor.shape[1:]) for tensor in problem.batch.tensors]
-        problem = problem._replace(batch=problem.batch.of(zeros), may_write_parameters=False)
-        with PythonRandomState(problem.loss).forked():
-            aux = Loop(problem, snapshot).run(0, problem.evaluate)[1]
-        return _torch.pytree.tree_map_only(Tensor, lambda t: t.new_empty(0, *t.shape), aux)
-    return None

@@ -1,5 +1,6 @@
 """`lazy_grad`: reductions over per-sample gradients, without storing them."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from batchrules import _torch
 from batchrules._api.gathered import Gathered
+from batchrules._api.outputs import empty_aux
 from batchrules._reductions import arithmetic, linear, norms, quadratic, sketch
-from batchrules._reductions.gradient import Gradient, Layout, widest
+from batchrules._reductions.gradient import Gradient, widest
 from batchrules._runner.runner import Runner
 
 
@@ -19,18 +21,32 @@ class LazyGradients:
     """The gradients of one batch. Any number of methods may be called, in any order."""
 
     losses: Tensor  # [B]
+    aux: Any  # With `has_aux`, the samples' tensors, stacked. Otherwise None.
 
-    def __init__(self, gradients: dict[str, Gradient], losses: Tensor, rows: list[int]) -> None:
-        """The gradients and the losses are those of the samples `rows`, in that order."""
+    def __init__(
+        self, gradients: dict[str, Gradient], rows: list[int], losses: Tensor, aux: Any
+    ) -> None:
+        """The gradients are those of the samples `rows`, in that order."""
         self._gradients, self._size = gradients, len(rows)
         layouts = [each.layout for each in gradients.values()]
         self._devices = {layout.device.type for layout in layouts}
         self._dtype = widest(layouts)
         self._like = layouts[0].zeros().to(self._dtype)
-        self._rows = None if rows == sorted(rows) else torch.tensor(rows, device=self._like.device)
-        self._held = [tensor for each in gradients.values() for tensor in each.tensors()]
-        self._versions = list(map(_torch.version_of, self._held))
-        self.losses = self._by_sample(losses)
+        self._rows = None if rows == sorted(rows) else arithmetic.upload(rows, self._like.device)
+        self._versions = self._current_versions()
+        self.losses, self.aux = losses, aux
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._computing("pickle"):
+            return vars(self) | {"_versions": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        held = (tensor for each in self._gradients.values() for tensor in each.tensors())
+        return [0 if tensor.is_inference() else _torch.version_of(tensor) for tensor in held]
 
     @overload
     def norms(self, per_parameter: Literal[False] = False) -> Tensor: ...
@@ -41,22 +57,34 @@ class LazyGradients:
         with self._computing("norms"):
             found = self._like.new_zeros(len(self._gradients) if per_parameter else 1, 0)
             if self._size:
-                found = norms.norms(list(self._gradients.values()), per_parameter)
-            rows = self._by_sample(torch.atleast_2d(found).T).T.to(self._dtype).contiguous()
+                numbered = dict(enumerate(self._gradients.values()))
+                found = norms.norms(
+                    [{i: g} for i, g in numbered.items()] if per_parameter else [numbered]
+                )
+            rows = self._by_sample(found.T).T.to(self._dtype).contiguous()
             return dict(zip(self._gradients, rows)) if per_parameter else rows[0]
 
     def sum(self, weights: Tensor | Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """`{name: shape}`: the sum of the gradients, times `weights`: `[B]` or `{name: [B]}`."""
-        if not isinstance(weights, Mapping):
-            each = self._like.new_ones(self._size) if weights is None else weights
-            weights = dict.fromkeys(self._gradients, each)
-        self._check_names("sum", "weights", weights)
-        for values in weights.values():
-            self._check_tensor("sum", "weights", values, (self._size,), real=True)
+        """`{name: shape}`: the sum of the gradients, times `weights`: `[B]` or `{name: [B]}`.
+
+        It is at least float32, as all results but those of `dense` are.
+        """
+        if weights is not None:
+            if not isinstance(weights, Mapping):
+                weights = dict.fromkeys(self._gradients, weights)
+            self._check_names("sum", "weights", weights)
+            for values in weights.values():
+                self._check_tensor("sum", "weights", values, (self._size,), real=True)
+
+        @functools.cache
+        def in_order(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+            values = values.to(device, dtype)
+            return values if self._rows is None else values[self._rows.to(device)]
 
         def total(name: str, gradient: Gradient) -> Tensor:
-            own = weights[name] if self._rows is None else weights[name][self._rows.cpu()]
-            return gradient.layout.as_parameter(linear.weighted_sum(gradient, own))
+            layout = gradient.layout
+            own = None if weights is None else in_order(weights[name], layout.device, layout.wide)
+            return layout.as_sum(linear.weighted_sum(gradient, own))
 
         with self._computing("sum"):
             return {name: total(name, gradient) for name, gradient in self._gradients.items()}
@@ -65,7 +93,7 @@ class LazyGradients:
         """`{name: shape}`: each element's square, summed over the samples."""
 
         def total(gradient: Gradient) -> Tensor:
-            squares = gradient.layout.as_parameter(quadratic.sum_of_squares(gradient))
+            squares = gradient.layout.as_sum(quadratic.sum_of_squares(gradient))
             return squares.real + squares.imag if squares.is_complex() else squares
 
         with self._computing("sum_of_squares"):
@@ -138,7 +166,7 @@ class LazyGradients:
 
     @contextmanager
     def _computing(self, method: str) -> Iterator[None]:
-        if list(map(_torch.version_of, self._held)) != self._versions:
+        if self._current_versions() != self._versions:
             raise RuntimeError(
                 f"{method}: a tensor that the loss has used was changed in place since lazy_grad "
                 "ran, and the gradients depend on it. Call lazy_grad's function again."
@@ -172,21 +200,21 @@ class LazyGradients:
 
 
 def lazy_grad(
-    model: nn.Module, loss: Callable[..., Tensor], *, strict: bool = False
+    model: nn.Module, loss: Callable[..., Any], *, strict: bool = False, has_aux: bool = False
 ) -> Callable[..., LazyGradients]:
     """Returns a function of a batch that gives its per-sample gradients in factored form.
 
     The result has `losses`, and the methods `norms`, `sum`, `sum_of_squares`, `dot`, `gram`,
-    `project` and `dense`. `model`, `loss` and `strict` are as for `per_sample_grad`.
+    `project` and `dense`. The arguments are as for `per_sample_grad`.
     """
-    runner = Runner("lazy_grad", model, loss, strict)
+    runner = Runner("lazy_grad", model, loss, strict, has_aux=has_aux)
 
     def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
         with runner.job(args, kwargs) as job:
             state, batch = job.problem.model, job.problem.batch
-            gathered = Gathered(list(map(Layout.of, state.parameters)))
+            gathered = Gathered(state.parameters)
             job.run(range(batch.size), gathered)
-            gradients, losses = gathered.finish()
+            gradients = gathered.finish()
             # A layer's input may be the batch itself, which a loader fills again.
             given = [
                 *batch.tensors,
@@ -197,6 +225,8 @@ def lazy_grad(
             theirs = set(map(_torch.storage_id, given))
             own = lambda tensor: tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
             named = {name: each.map(own) for name, each in zip(state.names, gradients)}
-            return LazyGradients(named, losses, gathered.rows)
+        aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
+        losses = gathered.losses.finish(gathered.layouts[0].zeros(0))
+        return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux))
 
     return gradients_of

@@ -1,12 +1,14 @@
 """The consumer that stores every sample's gradient."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batchrules import _torch
+from batchrules._reductions import arithmetic
 from batchrules._runner.batch import Rows
 from batchrules._runner.problem import LossError, Part
 
@@ -34,6 +36,7 @@ class Stored:
                 return
         if structure != self._structure:
             raise LossError("per_sample_grad: aux must have one structure for all samples")
+        places = functools.cache(functools.partial(arithmetic.upload, rows))
         for i, column in enumerate(self._columns):
             value, values[i] = values[i], None
             if column is None and value is not None:
@@ -41,7 +44,7 @@ class Stored:
                 make = value.new_empty if first else value.new_zeros
                 column = self._columns[i] = make(self._size, *value.shape[1:])
             if column is not None:
-                _write(column, rows, value)
+                _write(column, rows, places, value)
 
     def finish(self) -> tuple[list[Tensor], Tensor, Any]:
         count = len(self._parameters)
@@ -68,16 +71,18 @@ def writable(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return results
 
 
-def _write(whole: Tensor, rows: Rows, values: Tensor | None) -> None:
+def _write(
+    whole: Tensor, rows: Rows, places: Callable[[torch.device], Tensor], values: Tensor | None
+) -> None:
     if values is not None and values.shape[1:] != whole.shape[1:]:
         shapes = f"{list(whole.shape[1:])} and {list(values.shape[1:])}"
         raise LossError(f"per_sample_grad: aux must have one shape for all samples, not {shapes}")
     if rows[-1] - rows[0] + 1 == len(rows):  # They rise.
         whole[rows[0] : rows[-1] + 1] = 0 if values is None else values
     elif values is None:
-        whole[rows] = 0
+        whole.index_fill_(0, places(whole.device), 0)
     else:
-        whole.index_copy_(0, torch.tensor(rows, device=whole.device), values.to(whole.dtype))
+        whole.index_copy_(0, places(whole.device), values.to(whole.dtype))
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from batchrules._api.stored import Stored
 from batchrules._diagnose import coupling
 from batchrules._diagnose.report import COSTS, Obstacle, Report
 from batchrules._diagnose.survey import Survey
-from batchrules._reductions.gradient import Layout, is_shared
+from batchrules._reductions.gradient import is_shared
 from batchrules._runner import causes
 from batchrules._runner.isolation.random_state import PythonRandomState, TorchRandomState
 from batchrules._runner.isolation.snapshot import Snapshot
@@ -129,11 +129,11 @@ def _held_densely(
     problem: Problem, snapshot: Snapshot, scheduler: Scheduler, size: int
 ) -> dict[str, int]:
     model = problem.model
-    gathered = Gathered(list(map(Layout.of, model.parameters)))
+    gathered = Gathered(model.parameters)
     scheduler.start(problem, snapshot).run(range(problem.batch.size), gathered)
     return {
         name: parameter.nbytes * (1 if is_shared(gradient.dense) else size)
-        for name, parameter, gradient in zip(model.names, model.parameters, gathered.finish()[0])
+        for name, parameter, gradient in zip(model.names, model.parameters, gathered.finish())
         if gradient.dense is not None
     }
 

@@ -1,73 +1,173 @@
-"""A running sum of gradients, each scaled down to a norm of at most `max_norm`."""
+"""Scales each sample's gradient to a bound, group by group, and adds it to a sum."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear, norms
-from batchrules._reductions.gradient import Gradient, Layout
+from batchrules._reductions import arithmetic, linear, norms, scaling
+from batchrules._reductions.gradient import Gradient, Layout, is_shared
+
+Sums = dict[int, Tensor]  # [R, C] by the parameter's number. One that is missing is zero.
+
+# Under a smaller bound, a scaled factor may be subnormal, and so be rounded up by a large share.
+_SMALLEST_BOUND, _SMALLEST_SCALE = 1e-15, 1e-36
 
 
-class ClippedSum:
-    def __init__(self, layouts: Sequence[Layout], max_norm: float) -> None:
-        self._layouts, self._max_norm = layouts, max_norm
-        self._totals: list[Tensor | None] = [None] * len(layouts)
+@dataclass(frozen=True)
+class Bound:
+    """A gradient of norm n is scaled by limit / (n + offset), or by `most` if that is less."""
 
-    def add(self, gradients: list[Gradient]) -> Tensor:
-        """Returns their norms, [B] in float64. It empties the list, to free each as it goes."""
-        found = norms.squares(gradients)
-        values, margins = (part.sum(0) for part in found)
-        result = values.clamp(min=0).sqrt()
-        # The margin errs on the safe side: a norm that came out too small would break the bound.
-        scales = (self._max_norm / (values + margins).sqrt()).clamp(max=1)
+    limits: Tensor  # [G, B], or [G, 1] if all samples have the same.
+    most: Tensor  # Likewise.
+    offset: float
+    smallest: float  # The least bound that was asked for.
+    rounds: bool  # Whether the run's factors may be rounded when they are scaled.
 
-        negligible = min(self._max_norm, norms.NEGLIGIBLE)
-        doubts = norms.in_doubt(values, margins, negligible)
-        if not doubts.is_meta and doubts.any():  # The one wait for the device.
-            for sample in doubts.nonzero()[:, 0].tolist():
-                settled = norms.settle(gradients, found, sample, negligible)
-                result[sample] = self._add_settled(*settled)
-            # They are taken out, as a weight of zero would leave a NaN a NaN.
-            others = (~doubts).nonzero()[:, 0]
-            scales = scales[others]
-            for i, gradient in enumerate(gradients):
-                gradients[i] = gradient.of(others.to(gradient.layout.device))
-        self._add_scaled(gradients, scales)
-        return result
+    def scales(self, norms: Tensor) -> Tensor:
+        """`rounds` decides alone, so a sample gets one scale whether it has factors or not."""
+        limits = self.limits * (1 - scaling.SLACK) if self.rounds else self.limits
+        scales = torch.minimum(limits / (norms + self.offset if self.offset else norms), self.most)
+        return scaling.rounded_down(scales) if self.rounds else scales
 
-    def _add_settled(self, gradients: list[Gradient], parts: Tensor) -> Tensor:
-        norm = arithmetic.careful_norm(parts)
-        if norm.isfinite():
-            # In two steps, since the scale of a huge gradient is below the range of float32.
-            root = (self._max_norm / norm).clamp(max=1).sqrt()
-            for i, gradient in enumerate(gradients):
-                if gradient.is_factored or gradient.dense is not None:
-                    scaled = linear.weighted_sum(gradient, root[None]).mul_(float(root))
-                    total = self._totals[i]
-                    self._totals[i] = scaled if total is None else total.add_(scaled)
-        return norm
+    def of(self, groups: Sequence[int]) -> "Bound":
+        if list(groups) == list(range(len(self.limits))):
+            return self
+        rows = arithmetic.upload(groups, self.limits.device)
+        return replace(self, limits=self.limits[rows], most=self.most[rows])
 
-    def _add_scaled(self, gradients: list[Gradient], scales: Tensor) -> None:
-        narrow = {wide: scales.to(wide) for wide in {layout.wide for layout in self._layouts}}
-        # Those that free the most beyond their own sum go first.
-        order = sorted(range(len(gradients)), key=lambda i: _growth(gradients[i]))
-        waiting = dict(enumerate(gradients))
-        gradients.clear()
-        for i in order if len(scales) else ():
-            weights = narrow[self._layouts[i].wide]
-            self._totals[i] = linear.weighted_sum(waiting.pop(i), weights, self._totals[i])
+    def exact_scale(self, group: int, sample: int, norm: Tensor) -> float:
+        limit, most = (
+            t[group, sample % t.shape[1]].double().cpu() for t in (self.limits, self.most)
+        )
+        return float(replace(self, limits=limit, most=most).scales(norm))
 
-    def finish(self) -> list[Tensor]:
-        return [
-            layout.as_parameter(
-                layout.zeros(layout.rows, layout.columns) if total is None else total
+
+def add_clipped(sums: Sums, groups: list[dict[int, Gradient]], bound: Bound) -> Tensor:
+    """Returns the norms, [G, B]. It empties the groups, to free each gradient as it goes."""
+    packs = _pack(groups)
+    for group in groups if bound.rounds else ():
+        for number in group:
+            group[number] = scaling.opened(group[number])
+    found = norms.Squares(groups, scaled=bound.rounds)
+    result = found.values.clamp(min=0).sqrt()
+    # The margin errs on the safe side: a norm that came out too small would break the bound.
+    scales = bound.scales((found.values + found.margins).sqrt())
+    negligible = min(bound.smallest, norms.NEGLIGIBLE)
+    scaled = None
+    if bound.rounds:
+        scaled = scaling.Scaling(groups, found, scales, bound.limits, negligible)
+    doubts = scaled.doubts if scaled else found.doubts(negligible)
+    doubts |= scales < (_SMALLEST_SCALE if bound.smallest >= _SMALLEST_BOUND else torch.inf)
+
+    doubted: dict[int, set[int]] = {}
+    for owner, sample in norms.places_of(doubts):
+        one = {i: each.of(slice(sample, sample + 1)) for i, each in groups[owner].items()}
+        if scaled:
+            weight = float(scaled.weights[owner, sample])
+            one = {i: scaled.unscaled(each, weight) for i, each in one.items()}
+        one, norm = norms.settle(one)
+        if norm.isfinite() and (scale := bound.exact_scale(owner, sample, norm)) > 0:
+            _add_settled(sums, one, scale)
+        result = result.double()
+        result[owner, sample] = norm
+        doubted.setdefault(owner, set()).add(sample)
+
+    for owner, group in enumerate(groups):
+        weights = (scaled.weights if scaled else scales)[owner]
+        if owner in doubted:  # They are taken out, as a weight of zero would leave a NaN a NaN.
+            others = [sample for sample in range(len(weights)) if sample not in doubted[owner]]
+            places = arithmetic.upload(others, weights.device)
+            weights = weights[places]
+            for number in group:
+                group[number] = group[number].of(places)
+        if len(weights):
+            _add_weighted(sums, group, weights, scaled)
+        group.clear()
+    _unpack(sums, packs)
+    return result
+
+
+def _add_settled(sums: Sums, one: dict[int, Gradient], scale: float) -> None:
+    root = scale**0.5  # In two steps, since the scale of a huge gradient is below float32's range.
+    for number, gradient in one.items():
+        if gradient.lookup:
+            lookup = replace(gradient.lookup, rows=gradient.lookup.rows * root * root)
+            sums[number] = linear.weighted_sum(
+                replace(gradient, lookup=lookup), None, sums.get(number)
             )
-            for layout, total in zip(self._layouts, self._totals)
-        ]
+        elif gradient.dense is not None:
+            add(sums, {number: (gradient.dense[0].to(gradient.layout.wide) * root).mul_(root)})
+
+
+def _add_weighted(
+    sums: Sums, group: dict[int, Gradient], weights: Tensor, scaled: scaling.Scaling | None
+) -> None:
+    copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+    # Those that free the most beyond their own sum go first.
+    for number in sorted(group, key=lambda number: _growth(group[number])):
+        gradient = group.pop(number)
+        layout, dense = gradient.layout, gradient.dense
+        own = scaled and dense is not None and not is_shared(dense) and dense.itemsize == 2
+        kind = layout.device, dense.dtype if own and dense is not None else layout.wide
+        if kind not in copies:
+            copies[kind] = weights.to(*kind)
+        if not scaled:
+            sums[number] = linear.weighted_sum(gradient, copies[kind], sums.get(number))
+            continue
+        total = linear.sum_of_blocks(
+            gradient, None, None if scaled.gain is not None else sums.get(number)
+        )
+        total = linear.weighted_sum(replace(gradient, blocks=()), copies[kind], total)
+        if scaled.gain is None:
+            sums[number] = total
+        else:
+            add(sums, {number: total.div_(scaled.gain.to(total.device))})
 
 
 def _growth(gradient: Gradient) -> int:
-    return gradient.layout.rows * gradient.layout.columns - sum(
-        map(torch.numel, gradient.tensors())
-    )
+    layout = gradient.layout
+    return layout.rows * layout.columns * layout.wide.itemsize - gradient.nbytes
+
+
+def add(sums: Sums, more: Sums) -> None:
+    """It may keep the tensors of `more`."""
+    if both := [number for number in more if number in sums]:
+        torch._foreach_add_([sums[number] for number in both], [more[number] for number in both])
+    sums |= {number: total for number, total in more.items() if number not in sums}
+
+
+def _pack(groups: list[dict[int, Gradient]]) -> dict[int, dict[int, Layout]]:
+    """Joins each group's small dense gradients, such as biases, into one with a negative number.
+
+    Returns what each of those is made of.
+    """
+    packs: dict[int, dict[int, Layout]] = {}
+    for group in groups:
+        small: dict[object, dict[int, Tensor]] = {}
+        for number, gradient in group.items():
+            layout, dense = gradient.layout, gradient.dense
+            if dense is None or gradient.is_factored or is_shared(dense):
+                continue
+            if 16 * dense.numel() <= arithmetic.tile_size(layout.device):
+                small.setdefault((dense.dtype, layout.wide, layout.device), {})[number] = dense
+        for members in (each for each in small.values() if len(each) > 1):
+            layouts = packs[-1 - len(packs)] = {i: group.pop(i).layout for i in members}
+            rows = torch.cat([dense.flatten(1) for dense in members.values()], 1)
+            layout = replace(next(iter(layouts.values())), shape=rows.shape[1:])
+            layout = replace(layout, dtype=layout.wide)
+            group[-len(packs)] = Gradient(layout, len(rows), rows[:, None])
+    return packs
+
+
+def _unpack(sums: Sums, packs: dict[int, dict[int, Layout]]) -> None:
+    for number, layouts in packs.items():
+        if number in sums:
+            parts = sums.pop(number)[0].split(
+                [each.rows * each.columns for each in layouts.values()]
+            )
+            views = (
+                part.view(each.rows, each.columns) for part, each in zip(parts, layouts.values())
+            )
+            add(sums, dict(zip(layouts, views)))

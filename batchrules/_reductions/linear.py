@@ -7,11 +7,9 @@ from batchrules._reductions import arithmetic
 from batchrules._reductions.gradient import Gradient, is_shared
 from batchrules._reductions.terms import table_sums
 
-_CPU_TILE, _DEVICE_TILE = 2**19, 2**25  # Elements: in the cache, or enough to fill a card.
-
 
 def tile_size(gradient: Gradient) -> int:
-    return _CPU_TILE if gradient.layout.device.type == "cpu" else _DEVICE_TILE
+    return arithmetic.tile_size(gradient.layout.device)
 
 
 def tile_height(gradient: Gradient, samples: int | None = None) -> int:
@@ -21,31 +19,41 @@ def tile_height(gradient: Gradient, samples: int | None = None) -> int:
     return max(tile_size(gradient) // max(row, 1), min(tokens, 48), 1)
 
 
-def weighted_sum(gradient: Gradient, weights: Tensor, total: Tensor | None = None) -> Tensor:
-    """[R, C] for weights [B]. It is added to `total`, in place, if there is one."""
+def sum_of_blocks(
+    gradient: Gradient, weights: Tensor | None, total: Tensor | None
+) -> Tensor | None:
     layout = gradient.layout
-    if (weights.device, weights.dtype) != (layout.device, layout.wide):
-        weights = weights.to(layout.device, layout.wide)
     for block in gradient.blocks:
+        operands = block.operands(layout.wide)
         if total is None and block.end - block.first == layout.rows:
-            total = arithmetic.weighted_product(*block.factors(layout.wide), weights)
+            total = arithmetic.weighted_product(*operands, weights)
         else:
             total = layout.zeros(layout.rows, layout.columns) if total is None else total
-            rows = total[block.first : block.end]
-            arithmetic.weighted_product(*block.factors(layout.wide), weights, rows)
+            arithmetic.weighted_product(*operands, weights, total[block.first : block.end])
+    return total
+
+
+def weighted_sum(gradient: Gradient, weights: Tensor | None, total: Tensor | None = None) -> Tensor:
+    """[R, C] for weights [B] on its device, or ones. It is added to `total` in place, if given."""
+    layout = gradient.layout
+    total = sum_of_blocks(gradient, weights, total)
     if lookup := gradient.lookup:
         indices, rows = lookup.indices.flatten(), lookup.rows.flatten(0, 1)
-        scales = weights[:, None].expand_as(lookup.indices).flatten()
+        scales = (
+            None if weights is None else weights[:, None].expand_as(lookup.indices).reshape(1, -1)
+        )
         if total is None:
-            total = table_sums(rows[None], indices[None], scales[None], layout.rows)[0]
+            total = table_sums(rows[None], indices[None], scales, layout.rows)[0]
         else:
-            total.index_add_(0, indices.clamp(min=0), rows * scales[:, None])
+            total.index_add_(0, indices.clamp(min=0), rows if scales is None else rows * scales.T)
     if (dense := gradient.dense) is not None:
-        if is_shared(dense):
-            dense, weights = dense[:1], weights.sum(0, keepdim=True)
-        flat = arithmetic.cast(dense.flatten(1), layout.wide)
-        summed = arithmetic.matrix_product(weights[None], flat).view(layout.rows, layout.columns)
-        total = summed if total is None else total.add_(summed)
+        if is_shared(dense) and len(dense):
+            summed = dense[0].to(layout.wide) * (len(dense) if weights is None else weights.sum())
+        elif weights is None:
+            summed = dense.sum(0, dtype=layout.wide)
+        else:
+            summed = arithmetic.weighted_rows(dense.flatten(1), weights).view(dense.shape[1:])
+        total = arithmetic.cast(summed, layout.wide) if total is None else total.add_(summed)
     return layout.zeros(layout.rows, layout.columns) if total is None else total
 
 
@@ -59,7 +67,7 @@ def dot(gradient: Gradient, queries: Tensor) -> Tensor:
             rows = queries[:, first : first + tile.shape[1]]
             arithmetic.add_product(products, tile.flatten(1), rows.flatten(1).T)
         return products
-    products = factored_dot(gradient, queries)
+    products = factored_dot(gradient, queries, exact=False)
     if gradient.dense is not None:
         rows = gradient.dense[:1] if is_shared(gradient.dense) else gradient.dense
         rows = rows.flatten(1).to(queries.dtype)
@@ -67,13 +75,14 @@ def dot(gradient: Gradient, queries: Tensor) -> Tensor:
     return products
 
 
-def factored_dot(gradient: Gradient, queries: Tensor) -> Tensor:
-    """Of its terms alone."""
+def factored_dot(gradient: Gradient, queries: Tensor, exact: bool = True) -> Tensor:
+    """Of its terms alone. Unless `exact`, the queries meet bfloat16 factors in that dtype."""
     size, columns = gradient.size, gradient.layout.columns
     products = gradient.layout.zeros(len(queries), size)
     for block in gradient.blocks:
-        left, right = block.factors(queries.dtype)
-        matrices = queries[:, block.first : block.end]
+        rounded = not exact and block.operand_dtype(queries.dtype) == torch.bfloat16
+        left, right = block.factors(torch.bfloat16 if rounded else queries.dtype)
+        matrices = queries[:, block.first : block.end].to(left.dtype)
         if left.shape[2] < columns:  # The product is as wide as the narrower factor.
             left, right, matrices = right, left, matrices.mT
         step = max(1, tile_size(gradient) // right.numel())

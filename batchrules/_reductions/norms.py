@@ -1,150 +1,222 @@
 """Squared norms, each with a margin for its rounding.
 
-The squared norm of left^T right is the sum of (left left^T) * (right right^T). Where tokens cancel,
-that is a small difference of large terms, and can come out as anything, zero too. The terms add up
-to at most reach^2, where reach is the sum over tokens of |left_t| |right_t|. And the squares of
-one factor may underflow while the other factor is huge, so the margin covers that too.
+Where tokens cancel, a squared norm from the factors is a small difference of large terms, and can
+come out as anything, zero too. The errors of unlike pairs of tokens are independent, so they follow
+the terms' absolute sum. A little is added for errors that all lean one way, which follow the reach.
+And the squares of one factor may underflow while the other is huge, so the margin covers that too.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear
-from batchrules._reductions.gradient import Gradient, is_shared
+from batchrules._reductions import arithmetic, linear, precision, token_products
+from batchrules._reductions.gradient import Gradient, Layout, is_shared, widest
 from batchrules._reductions.terms import Lookup, Outer
+from batchrules._reductions.token_products import DIAGONAL, SUMS, VALUE, Bunch
 
-_DOUBT = 1e-3  # A squared norm whose margin is a larger share of it is computed again.
 NEGLIGIBLE = 1e-10  # A smaller norm need be exact only to a share of this, so that zero is quick.
+# A sample is in doubt if its margin is a larger share of its square: in full precision, and else.
+_DOUBT, _COARSE_DOUBT = 4e-3, 1e-2
+_BLUR = 0.025**2  # Or if rounding each element of a factor may change its gradient by this share.
+
+Group = Mapping[int, Gradient]  # Parameters that have one norm, by their numbers.
 
 
-class Squares(NamedTuple):
-    """[parameters, B] in float64."""
+class Squares:
+    """The squared norms of G groups. `values`, `margins` and all results are [G, B]."""
 
-    values: Tensor
-    margins: Tensor
+    def __init__(self, groups: Sequence[Group], scaled: bool = False) -> None:
+        """If `scaled`, the factors are about to be scaled, rounded and measured again."""
+        gradients = [each for group in groups for each in group.values()]
+        self._count, self._size = len(groups), gradients[0].size
+        self._dtype = widest([each.layout for each in gradients])
+        self._device, self._scaled = gradients[0].layout.device, scaled
+        self._rows: list[Tensor] = []  # Each [n, 5, B], for n parts of the squares.
+        self._owners: list[int] = []  # The group of each part.
+        self._weights: list[tuple[float, ...]] = []  # Of its sums in the margin, and three more.
+        self._coarse, self._blurred = scaled, False
+        self.bunches: list[
+            tuple[Bunch, list[tuple[int, int, int]]]
+        ] = []  # Group, parameter, block.
+        self._measure(groups)
 
+        self._sums = self._joined(self._rows)
+        self._constants = arithmetic.upload(self._weights, self._device, self._dtype)[:, :, None]
+        margins = self._sums.abs().mul_(self._constants[:, : len(SUMS)]).sum(1)
+        self._places = None if self._count == 1 else arithmetic.upload(self._owners, self._device)
+        self.values = self._by_group(self._sums[:, VALUE], self._places)
+        self.margins = self._by_group(margins.add_(self._constants[:, -3]), self._places)
 
-class _Square(NamedTuple):
-    """[B] in float64. None stands for zeros."""
+    def _measure(self, groups: Sequence[Group]) -> None:
+        places, blocks = [], []
+        for owner, group in enumerate(groups):
+            for number, gradient in group.items():
+                self._add_others(owner, gradient)
+                for i, block in enumerate(gradient.blocks):
+                    layout = gradient.layout
+                    if self._scaled or not _has_kernel(layout, block):
+                        places.append((owner, number, i))
+                        blocks.append((layout, block))
+                        continue
+                    sums = torch.ops.batchrules._outer_squares.default(*block.factors(layout.wide))
+                    self._rows.append(sums[None])
+                    self._note_block(owner, layout, block)
+        for numbers in token_products.bunches(blocks):
+            bunch = Bunch([blocks[i] for i in numbers])
+            self._rows.append(bunch.sums)
+            for i in numbers:
+                self._note_block(places[i][0], *blocks[i])
+            if self._scaled:
+                self.bunches.append((bunch, [places[i] for i in numbers]))
 
-    value: Tensor | None
-    reach: Tensor | None  # None where nothing can cancel.
-    hidden: Tensor | None  # What underflow in one factor may hide, in units of the least float.
+    def _note_block(self, owner: int, layout: Layout, block: Outer) -> None:
+        dtype, floats = block.operand_dtype(layout.wide), torch.finfo(layout.wide)
+        depth = block.end - block.first + layout.columns
+        rounding = precision.rounding(dtype, layout.device)
+        self._coarse |= rounding > 0
+        rounding *= self._scaled or dtype.itemsize > 2  # 16 bits are multiplied as they are.
+        self._blurred |= rounding > 0
+        error = precision.summing_error(depth, dtype, layout.device)
+        hidden = floats.tiny * block.tokens * depth
+        self._owners.append(owner)
+        self._weights.append(
+            (0, error, 2 * floats.eps, 0, hidden, floats.tiny * block.tokens**2, rounding**2, 0)
+        )
 
+    def _add_others(self, owner: int, gradient: Gradient) -> None:
+        layout, dense, lookup = gradient.layout, gradient.dense, gradient.lookup
+        error = 0.0
+        if bool(gradient.blocks) + bool(lookup) + (dense is not None) > 1:  # They can cancel.
+            error = 2 * precision.summing_error(
+                layout.rows + layout.columns, layout.wide, layout.device
+            )
+        elif (
+            self._scaled
+            and dense is not None
+            and precision.rounds_by_itself(dense.dtype, layout.device)
+        ):
+            error = 2 * precision.rounding(dense.dtype, layout.device)  # The sum rounds them.
+        floor = torch.finfo(layout.wide).tiny * max(layout.rows * layout.columns, 1)
 
-def squares(gradients: Sequence[Gradient]) -> Squares:
-    device = gradients[0].layout.device
-    zeros = torch.zeros(gradients[0].size, dtype=torch.float64, device=device)
-    values, reaches, hidden = (
-        torch.stack([zeros if row is None else row.to(device) for row in rows])
-        for rows in zip(*map(_of_gradient, gradients))
-    )
-    share, least, count = zeros.new_tensor(list(map(_constants, gradients))).T[:, :, None]
-    return Squares(values, hidden.add_(count).mul_(least).addcmul_(reaches.square_(), share))
+        def add(values: Tensor, of_blocks: bool = False) -> None:
+            self._rows.append(values.expand(1, len(SUMS), self._size))
+            self._owners.append(owner)
+            self._weights.append((error, 0, 0, 0, 0, floor, 0, not of_blocks))
 
-
-def _constants(gradient: Gradient) -> tuple[float, float, int]:
-    """The share of reach^2 that rounding may take, the least float, and how many may underflow."""
-    layout, floats = gradient.layout, torch.finfo(gradient.layout.wide)
-    count = layout.rows * layout.columns + sum(block.tokens**2 for block in gradient.blocks)
-    # Roundings add up as a random walk over the terms of each inner product.
-    return (layout.rows + layout.columns) ** 0.5 * floats.eps, floats.tiny, count
-
-
-def _total(terms: Iterable[Tensor | None]) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
-
-
-def _of_gradient(gradient: Gradient) -> _Square:
-    wide, dense, lookup = gradient.layout.wide, gradient.dense, gradient.lookup
-    parts = [_of_outer(*block.factors(wide)) for block in gradient.blocks]
-    others = [arithmetic.squared_norms(lookup.rows)] if lookup else []
-    if dense is not None and is_shared(dense):
-        others.append(arithmetic.squared_norms(dense[:1].to(wide)).expand(gradient.size))
-    elif dense is not None:
-        others.append(arithmetic.squared_norms(arithmetic.cast(dense, wide)))
-    if len(parts) + len(others) == 1:
-        return parts[0] if parts else _Square(others[0], None, None)
-    values, reaches = [*(part.value for part in parts), *others], [part.reach for part in parts]
-
-    if bool(parts) + len(others) > 1:  # They overlap, and so can cancel.
-        plain = (part.value for part in parts if part.reach is None)
-        reaches += [value.sqrt() for value in (*plain, *others) if value is not None]
-        values += [2 * _across(block, lookup, wide) for block in gradient.blocks if lookup]
+        if lookup:
+            add(arithmetic.squared_norms(lookup.rows))
         if dense is not None:
-            values.append(2 * linear.factored_dot(gradient, dense[:1].to(wide))[:, 0].double())
-    return _Square(_total(values), _total(reaches), _total(part.hidden for part in parts))
+            add(arithmetic.squared_norms(dense[:1] if is_shared(dense) else dense))
+            if lookup:
+                add(_with_dense(replace(gradient, blocks=())))
+        for values in crossings(gradient):
+            add(values, of_blocks=True)
+        if dense is None and not gradient.is_factored:
+            add(layout.zeros(1))
+
+    def _joined(self, rows: Sequence[Tensor]) -> Tensor:
+        alike = lambda row: row if row.device == self._device else row.to(self._device)
+        return arithmetic.cast(torch.cat(list(map(alike, rows))), self._dtype)
+
+    def _by_group(self, rows: Tensor, owners: Tensor | None) -> Tensor:
+        if owners is None:
+            return rows.sum(0, keepdim=True)
+        return rows.new_zeros(self._count, self._size).index_add_(0, owners, rows)
+
+    def by_group(self, rows: Sequence[Tensor], owners: Sequence[int]) -> Tensor:
+        """The sums of rows, each [n, B], that belong to these groups."""
+        places = None if self._count == 1 else arithmetic.upload(owners, self._device)
+        return self._by_group(self._joined(rows), places)
+
+    def without_blocks(self) -> Tensor:
+        """The part of `values` that does not depend on any block."""
+        return self._by_group(self._sums[:, VALUE] * self._constants[:, -1], self._places)
+
+    def doubts(self, negligible: float = NEGLIGIBLE, blur: Tensor | None = None) -> Tensor:
+        """Where a square may be far off, or is not finite. `blur` is a further squared error."""
+        values = self.values.clamp(min=negligible**2)
+        sure = self.margins <= (_COARSE_DOUBT if self._coarse else _DOUBT) * values
+        if self._blurred:
+            own = self._by_group(self._sums[:, DIAGONAL] * self._constants[:, -2], self._places)
+            sure &= (own if blur is None else own + blur) <= _BLUR * values
+        return ~(sure & (values < math.inf))
 
 
-def _of_outer(left: Tensor, right: Tensor) -> _Square:
-    (_, tokens, rows), columns = left.shape, right.shape[2]
-    if arithmetic.has_kernels(left):
-        value, reach, hidden = torch.ops.batchrules._outer_squares.default(left, right)
-        return _Square(value, reach if tokens > 1 else None, hidden)
-    if tokens == 1:
-        lefts, rights = arithmetic.squared_norms(left), arithmetic.squared_norms(right)
-        return _Square(lefts * rights, None, lefts.mul_(columns).add_(rights, alpha=rows))
-    lefts, rights = arithmetic.product(left, left.mT), arithmetic.product(right, right.mT)
-    hidden = torch.add(lefts.diagonal(0, 1, 2), rights.diagonal(0, 1, 2), alpha=rows / columns)
-    terms = lefts.mul_(rights)
-    return _Square(
-        terms.sum(2).sum(1, dtype=torch.float64),
-        terms.diagonal(0, 1, 2).sqrt().sum(1, dtype=torch.float64),
-        hidden.sum(1, dtype=torch.float64).mul_(tokens * columns),
-    )
+def _has_kernel(layout: Layout, block: Outer) -> bool:
+    return block.operand_dtype(layout.wide) == torch.float32 and precision.is_fused(layout.device)
 
 
-def _across(block: Outer, lookup: Lookup, dtype: torch.dtype) -> Tensor:
+def crossings(gradient: Gradient) -> Iterator[Tensor]:
+    """[B] each: twice the inner products of its blocks with its other parts."""
+    for block in gradient.blocks if gradient.lookup else ():
+        assert gradient.lookup
+        yield 2 * _across(block, gradient.lookup, gradient.layout.wide)
+    if gradient.blocks and gradient.dense is not None:
+        yield _with_dense(replace(gradient, lookup=None))
+
+
+def _with_dense(gradient: Gradient) -> Tensor:
+    assert gradient.dense is not None
+    shared = gradient.dense[:1].to(gradient.layout.wide)
+    return 2 * linear.factored_dot(gradient, shared)[:, 0]
+
+
+def _across(block: Outer, lookup: Lookup, wide: torch.dtype) -> Tensor:
     """The inner product of a table's rows with the gradient of a head that is tied to it."""
-    left, right = block.factors(dtype)
+    left, right = block.operands(wide)
     places = lookup.indices - block.first
     inside = (places >= 0) & (places < left.shape[2])
     picked = left.gather(2, (places * inside)[:, None].expand(-1, left.shape[1], -1))
-    terms = picked * arithmetic.product(right, lookup.rows.mT) * inside[:, None]
-    return terms.sum((1, 2), dtype=torch.float64)
+    return arithmetic.product(right, lookup.rows.mT).mul_(picked * inside[:, None]).sum((1, 2))
 
 
-def in_doubt(values: Tensor, margins: Tensor, negligible: float = NEGLIGIBLE) -> Tensor:
-    """Where a square may be far off, or is not finite."""
-    return ~(margins <= _DOUBT * values.clamp(min=negligible**2)) | values.isinf()
+def settle(one: Group) -> tuple[dict[int, Gradient], Tensor]:
+    """One sample's gradients, formed wherever they can cancel, and their norm in float64.
 
-
-def settle(
-    gradients: Sequence[Gradient],
-    found: Squares,
-    sample: int,
-    negligible: float,
-    each: bool = False,
-) -> tuple[list[Gradient], Tensor]:
-    """One sample's gradients, formed in float64 where they are in doubt, and the norms of these.
-
-    With `each`, that is judged parameter by parameter, and not against the whole.
+    A sum gets these very numbers, so their own rounding does not matter. It stops at the first
+    that is not finite.
     """
-    values, margins = found.values[:, sample], found.margins[:, sample]
-    share = values if each else values.sum().nan_to_num(0, 0) / len(values)
-    doubts = ~values.isfinite() | in_doubt(share, margins, negligible / len(values) ** 0.5)
-    settled, norms = [], values.clamp(min=0).add(margins * (not each)).sqrt()
-    for i, (gradient, doubt) in enumerate(zip(gradients, doubts.tolist())):
-        one = gradient.of(slice(sample, sample + 1))
-        if doubt:
-            # The sum gets these very numbers, so their own rounding does not matter.
-            formed = one.formed(torch.float64).to(one.layout.wide)
-            one, norms[i] = Gradient(one.layout, 1, formed), arithmetic.careful_norm(formed)
-        settled.append(one)
-    return settled, norms
+    settled, parts = {}, []
+    for number, gradient in one.items():
+        layout = gradient.layout
+        if gradient.blocks or (gradient.lookup and gradient.dense is not None):
+            narrow = all(block.left.itemsize == 2 for block in gradient.blocks)
+            formed = gradient.formed(None if narrow else torch.float64)
+            gradient = Gradient(layout, 1, arithmetic.cast(formed, layout.wide))
+        settled[number] = gradient
+        numbers = gradient.lookup.rows if gradient.lookup else gradient.dense
+        if numbers is not None:
+            parts.append(arithmetic.careful_norms(numbers.flatten()).cpu())
+            if not parts[-1].isfinite():
+                break
+    nothing = torch.zeros((), dtype=torch.float64, device="cpu")
+    return settled, arithmetic.careful_norms(torch.stack([nothing, *parts]))
 
 
-def norms(gradients: Sequence[Gradient], each: bool) -> Tensor:
-    """[parameters, B] in float64 if `each`, else [B]."""
-    found = squares(gradients)
-    values, margins = found if each else (part.sum(0, keepdim=True) for part in found)
-    result = values.clamp(min=0).sqrt()
-    if not result.is_meta:
-        for sample in in_doubt(values, margins).any(0).nonzero()[:, 0].tolist():
-            parts = settle(gradients, found, sample, NEGLIGIBLE, each)[1]
-            result[:, sample] = parts if each else arithmetic.careful_norm(parts)
-    return result if each else result[0]
+def places_of(doubts: Tensor) -> list[list[int]]:
+    """The group and the sample of each. This is the one wait for the device."""
+    return [] if doubts.is_meta else doubts.cpu().nonzero().tolist()
+
+
+def norms(groups: Sequence[Group], upper: bool = False) -> Tensor:
+    """[G, B], with their margins if `upper`. They are float64 if any had to be settled."""
+    found = Squares(groups)
+    result = (found.values + found.margins if upper else found.values.clamp(min=0)).sqrt()
+    for owner, sample in places_of(found.doubts()):
+        one = {i: each.of(slice(sample, sample + 1)) for i, each in groups[owner].items()}
+        result = result.double()
+        result[owner, sample] = settle(one)[1]
+    return result
+
+
+def combined(norms: Tensor) -> Tensor:
+    """[G, B] -> [B]"""
+    if len(norms) == 1:
+        return norms[0]
+    if norms.dtype == torch.float64:
+        return arithmetic.careful_norms(norms.T)
+    return torch.linalg.vector_norm(norms, dim=0)

@@ -1,12 +1,13 @@
 """Sums of squares over the samples, and inner products between samples."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from batchrules._reductions import arithmetic, linear, norms
-from batchrules._reductions.gradient import Gradient
+from batchrules._reductions.gradient import Gradient, Layout
 from batchrules._reductions.terms import Lookup, Outer
 
 
@@ -15,15 +16,14 @@ def sum_of_squares(gradient: Gradient) -> Tensor:
     layout, lookup = gradient.layout, gradient.lookup
     if gradient.dense is None:
         # With one term in each element, the square of the term is a term of the same kind.
-        ones = layout.zeros(gradient.size) + 1
         if not gradient.blocks:
             squared = lookup and Lookup(lookup.indices, lookup.rows.square())
-            return linear.weighted_sum(Gradient(layout, gradient.size, lookup=squared), ones)
+            return linear.weighted_sum(Gradient(layout, gradient.size, lookup=squared), None)
         if not lookup and all(block.tokens == 1 for block in gradient.blocks):
             blocks = [
                 Outer(b.first, *map(torch.square, b.factors(layout.wide))) for b in gradient.blocks
             ]
-            return linear.weighted_sum(Gradient(layout, gradient.size, blocks=blocks), ones)
+            return linear.weighted_sum(Gradient(layout, gradient.size, blocks=blocks), None)
     if not gradient.is_factored:
         return _squares_of_columns(gradient.formed().flatten(1), gradient).view(
             layout.rows, layout.columns
@@ -43,21 +43,26 @@ def gram(ours: Sequence[Gradient], theirs: Sequence[Gradient], dtype: torch.dtyp
     """[B, B'], over all parameters."""
     device = ours[0].layout.device
     total = torch.zeros(ours[0].size, theirs[0].size, dtype=dtype, device=device)
-    for a, b in zip(ours, theirs):
-        if (a.is_factored or a.dense is not None) and (b.is_factored or b.dense is not None):
+    if not total.numel():
+        return total
+    crossed = [i for i, pair in enumerate(zip(ours, theirs)) if _crosses(*pair)]
+    sides = [ours] if theirs is ours else [ours, theirs]
+    cancels = any(_cancel({i: side[i] for i in crossed}) for side in sides)
+    for i, (a, b) in enumerate(zip(ours, theirs)):
+        if i in crossed and not cancels:
+            for x, y in zip(a.blocks, b.blocks):
+                _add_outers(total, x, y, a.layout)
+        elif (a.is_factored or a.dense is not None) and (b.is_factored or b.dense is not None):
             total += _inner_products(a, b).to(device)
-    if theirs is ours and not total.is_meta:
-        _mend(total, ours)
+    if cancels and theirs is ours:
+        total.diagonal().copy_(norms.norms([dict(enumerate(ours))])[0].square())
     return total
 
 
-def _mend(total: Tensor, gradients: Sequence[Gradient]) -> None:
-    """A sample whose tokens cancel has lost its own norm in the products of the factors."""
-    crossed = [each for each in gradients if _crosses(each, each) and each.blocks[0].tokens > 1]
-    if crossed:
-        found = norms.squares(crossed)
-        if norms.in_doubt(total.diagonal(), found.margins.sum(0)).any():
-            total.diagonal().copy_(norms.norms(gradients, each=False).square())
+def _cancel(gradients: dict[int, Gradient]) -> bool:
+    """Whether some sample's tokens do. That magnifies the error of their products twice over."""
+    several = {i: each for i, each in gradients.items() if any(b.tokens > 1 for b in each.blocks)}
+    return bool(several) and bool(norms.places_of(norms.Squares([several]).doubts()))
 
 
 def _crosses(a: Gradient, b: Gradient) -> bool:
@@ -76,8 +81,6 @@ def _crosses(a: Gradient, b: Gradient) -> bool:
 
 def _inner_products(a: Gradient, b: Gradient) -> Tensor:
     wide = a.layout.wide
-    if _crosses(a, b):
-        return sum((_of_outers(x, y, wide) for x, y in zip(a.blocks, b.blocks)), a.layout.zeros())
     if a.lookup and b.lookup and all(not each.blocks and each.dense is None for each in (a, b)):
         return _of_lookups(a.lookup, b.lookup, linear.tile_size(a))
     if not b.is_factored and a.is_factored:
@@ -93,12 +96,25 @@ def _inner_products(a: Gradient, b: Gradient) -> Tensor:
     return total
 
 
-def _of_outers(a: Outer, b: Outer, dtype: torch.dtype) -> Tensor:
-    ours = [factor.flatten(0, 1) for factor in a.factors(dtype)]
-    theirs = ours if a is b else [factor.flatten(0, 1) for factor in b.factors(dtype)]
-    lefts, rights = (arithmetic.matrix_product(x, y.T) for x, y in zip(ours, theirs))
-    terms = lefts.mul_(rights).view(len(a.left), a.tokens, len(b.left), b.tokens)
-    return terms.sum(1).sum(2)
+def _add_outers(total: Tensor, a: Outer, b: Outer, layout: Layout) -> None:
+    """A tile of all tokens by all tokens at a time. Of a symmetric result, half is computed."""
+    ours = a.operands(layout.wide)
+    theirs = ours if a is b else b.operands(layout.wide)
+    side = math.isqrt(4 * arithmetic.tile_size(layout.device))
+    height, width = max(1, side // a.tokens), max(1, side // b.tokens)
+    for top in range(0, len(a.left), height):
+        rows = slice(top, top + height)
+        for first in range(top if a is b else 0, len(b.left), width):
+            columns = slice(first, first + width)
+            lefts, rights = (
+                arithmetic.matrix_product(x[rows].flatten(0, 1), y[columns].flatten(0, 1).T)
+                for x, y in zip(ours, theirs)
+            )
+            terms = lefts.mul_(rights).unflatten(1, (-1, b.tokens)).unflatten(0, (-1, a.tokens))
+            tile = terms.sum(1).sum(2).to(total.device)
+            total[rows, columns] += tile
+            if a is b and first > top:
+                total[columns, rows] += tile.T
 
 
 def _of_lookups(a: Lookup, b: Lookup, most: int) -> Tensor:

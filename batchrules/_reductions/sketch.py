@@ -7,7 +7,6 @@ outer product that is the circular convolution of its factors' own sketches, so 
 import functools
 import hashlib
 import math
-import struct
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -27,26 +26,41 @@ class Hashes(NamedTuple):
     column_starts: Tensor  # The first bucket of each run.
 
 
-@functools.lru_cache(maxsize=4096)
-def hashes_of(name: str, layout: Layout, dim: int, seed: int) -> Hashes:
+_CACHE_BYTES = 2**26  # A model of seven billion weights needs half of this.
+_cache: dict[tuple[str, Layout, int, int], Hashes] = {}  # The oldest first.
+
+
+def _trim_cache() -> None:
+    sizes = [
+        (key, sum(each.nbytes + 512 for each in hashes)) for key, hashes in list(_cache.items())
+    ]
+    excess = sum(size for _, size in sizes) - _CACHE_BYTES
+    for key, size in sizes:
+        if excess > 0:
+            _cache.pop(key, None)
+            excess -= size
+
+
+def _hashes_of(name: str, layout: Layout, dim: int, seed: int) -> Hashes:
     rows, columns = layout.rows, layout.columns
     key = f"batchrules.project.1 {seed} {dim} {'x'.join(map(str, layout.shape))} {name}"
     stream = hashlib.shake_256(key.encode()).digest(8 * (rows + columns))
-    words = struct.unpack(f"<{rows + columns}Q", stream)
+    word = lambda n: int.from_bytes(stream[8 * n : 8 * n + 8], "little")
 
     # Each run of k rows gets the start of a shuffle, so that no two of them share a bucket.
     buckets: list[int] = []
     for first in range(0, rows, dim):
         moved: dict[int, int] = {}
-        for i, word in enumerate(words[first : min(first + dim, rows)]):
-            other = i + (word >> 1) % (dim - i)
+        for i in range(min(dim, rows - first)):
+            other = i + (word(first + i) >> 1) % (dim - i)
             buckets.append(moved.get(other, other))
             moved[other] = moved.get(i, i)
 
     with torch.inference_mode(False):
-        indices = functools.partial(torch.tensor, dtype=torch.int64, device=layout.device)
-        signs = indices([1 - 2 * (word & 1) for word in words]).to(layout.wide)
-        starts = indices([(word >> 1) % dim for word in words[rows::dim]])
+        indices = functools.partial(arithmetic.upload, device=layout.device)
+        lowest = torch.frombuffer(bytearray(stream[::8]), dtype=torch.uint8)
+        signs = 1 - 2 * (lowest & 1).to(layout.device, layout.wide, non_blocking=True)
+        starts = indices([(word(n) >> 1) % dim for n in range(rows, rows + columns, dim)])
         places = torch.arange(columns, device=layout.device)
         runs = (starts[places // dim] + places) % dim
         return Hashes(indices(buckets), signs[:rows], runs, signs[rows:], starts)
@@ -56,15 +70,22 @@ def project(gradients: Mapping[str, Gradient], dim: int, seed: int, dtype: torch
     """[B, k]"""
     first = next(iter(gradients.values()))
     rings = torch.zeros(first.size, dim, dtype=dtype, device=first.layout.device)
+    grown = False
     for name, gradient in gradients.items():
         layout = gradient.layout
         own = rings
         if (layout.wide, layout.device) != (dtype, rings.device):
             own = layout.zeros(first.size, dim)
         if layout.rows * layout.columns:
-            _add_gradient(own, gradient, hashes_of(name, layout, dim, seed))
+            key = name, layout, dim, seed
+            if (hashes := _cache.get(key)) is None:
+                hashes = _cache[key] = _hashes_of(*key)
+                grown = True
+            _add_gradient(own, gradient, hashes)
         if own is not rings:
             rings += own.to(rings.device)
+    if grown:
+        _trim_cache()
     return rings
 
 
@@ -109,10 +130,10 @@ def _add_rows(
 
 
 def _add_formed(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hashes) -> None:
-    opened, height = Outer(block.first, *block.factors(rings.dtype)), linear.tile_height(gradient)
+    opened, height = Outer(block.first, *block.operands(rings.dtype)), linear.tile_height(gradient)
     for first in range(block.first, block.end, height):
         rows = slice(first, min(first + height, block.end))
-        left, right = opened.between(rows.start, rows.stop).factors(rings.dtype)
+        left, right = opened.between(rows.start, rows.stop).factors(opened.left.dtype)
         _add_rows(rings, arithmetic.product(left.mT, right), rows, gradient, hashes)
 
 

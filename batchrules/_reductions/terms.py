@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._reductions import arithmetic
+from batchrules._reductions import arithmetic, precision
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,20 @@ class Outer:
     def tokens(self) -> int:
         return self.left.shape[1]
 
+    @property
+    def held(self) -> int:
+        """The numbers that it has for each sample."""
+        return self.tokens * (self.left.shape[2] + self.right.shape[2])
+
+    def operand_dtype(self, wide: torch.dtype) -> torch.dtype:
+        right = self.right.images if isinstance(self.right, Patches) else self.right
+        given = self.left.dtype if self.left.dtype == right.dtype else wide
+        return precision.operand_dtype(given, wide, right.device)
+
+    def operands(self, wide: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Its factors, for products whose results have that dtype."""
+        return self.factors(self.operand_dtype(wide))
+
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         right = self.right.to(dtype) if isinstance(self.right, Patches) else self.right
         return arithmetic.cast(self.left, dtype), arithmetic.cast(right, dtype)
@@ -104,6 +118,10 @@ class Lookup:
     indices: Tensor  # [B, T]
     rows: Tensor  # [B, T, C]
 
+    @property
+    def held(self) -> int:
+        return self.rows.shape[1] * self.rows.shape[2]
+
     def of(self, samples: Tensor | slice) -> "Lookup":
         return Lookup(self.indices[samples], self.rows[samples])
 
@@ -122,9 +140,66 @@ class Lookup:
         return Lookup(torch.full_like(slots, -1).scatter_(1, slots, indices), rows)
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """Its filters' gradients, in the rows from `first` on. Each group is a block of filters."""
+
+    first: int
+    grad: Tensor  # [B, N, O, *places]
+    images: Tensor  # [B, N, C, *S]
+    filters: tuple[int, ...]  # The weight's shape.
+    window: tuple[tuple[int, ...], ...]  # The stride, the padding and the dilation.
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+    @property
+    def _sides(self) -> tuple[Tensor, Tensor]:
+        """The filters of a transposed convolution get the gradient of the one that undoes it."""
+        return (self.images, self.grad) if self.transposed else (self.grad, self.images)
+
+    @property
+    def held(self) -> int:
+        tokens = math.prod(self._sides[0].shape[1:]) // self.filters[0]
+        return tokens * (self.filters[0] + self.groups * math.prod(self.filters[1:]))
+
+    def of(self, samples: Tensor | slice) -> "Convolution":
+        return replace(self, grad=self.grad[samples], images=self.images[samples])
+
+    def blocks(self) -> list[Outer]:
+        grad, images = self._sides
+        window = tuple(grad.shape[3:]), self.filters[2:], *self.window
+        lefts = grad.movedim(2, -1).flatten(1, -2).chunk(self.groups, 2)
+        return [
+            Outer(self.first + i * left.shape[2], left, Patches(channels, *window))
+            for i, (left, channels) in enumerate(zip(lefts, images.chunk(self.groups, 2)))
+        ]
+
+    def formed(self) -> Tensor:
+        """[B, P, C], by the layer's own kernel, which needs no patches."""
+        shape_only = self.images.new_empty(()).expand(1, *self.filters)
+        options = *self.window, self.transposed, self.output_padding, self.groups
+        weight_alone = 2
+        return torch.ops.batchrules.convolution_backward.default(
+            self.grad, self.images, shape_only, *options, weight_alone, True
+        )[1].flatten(2)
+
+
+@dataclass(frozen=True)
+class Formed:
+    """Terms that were too many to hold."""
+
+    matrices: Tensor  # [B, R, C]
+    is_own: bool = False  # Whether further terms may be added to it in place.
+    held = 0
+
+    def of(self, samples: Tensor | slice) -> "Formed":
+        return Formed(self.matrices[samples])
+
+
 def table_sums(rows: Tensor, indices: Tensor, scales: Tensor | None, count: int) -> Tensor:
     """Rows [L, T, C], times scales [L, T], summed by indices [L, T] -> [L, count, C]."""
     return torch.ops.batchrules.table_gradient.default(rows, indices, None, scales, count, -1, True)
 
 
-Term = Outer | Lookup
+Term = Outer | Lookup | Convolution | Formed

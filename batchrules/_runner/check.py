@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 from torch import Tensor
 
-from batchrules._reductions import gradient
+from batchrules._reductions import assembly
 from batchrules._runner import trials
 from batchrules._runner.batch import Rows
 from batchrules._runner.isolation import swaps
@@ -102,7 +102,7 @@ class Check(Trials):
         def ours() -> Iterator[Tensor | None]:
             yield part.losses[place]
             for i, parameter in enumerate(model.parameters):
-                yield gradient.of(parameter, part.gradients[i], part.terms.get(i, ()), place)
+                yield assembly.of(parameter, part.gradients[i], part.terms.get(i, ()), place)
 
         sizes, errors = distances(self._reference), distances(ours(), self._reference)
         # Some gradients are zero but for rounding, so each has a share of the whole to spare.

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from batchrules import _torch
 from batchrules._loader import library
-from batchrules._reductions.terms import Lookup, Outer, Patches, Term
+from batchrules._reductions import arithmetic, assembly
+from batchrules._reductions.gradient import Layout
+from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Term
 
 _MEAN, _MAX = 1, 2  # The modes of a bag.
 _local = threading.local()
@@ -35,9 +37,10 @@ def collected(size: int) -> Iterator[dict[int, list[Term]]]:
 def divert(loss: Tensor, parameters: list[Tensor]) -> bool:
     """Before the last backward pass alone, so that one inside the loss gets whole gradients.
 
-    Tells whether some parameter will get both factors and a dense gradient.
+    Tells whether some parameter has other uses beside one that gives factors.
     """
     with _torch.without_function_modes():
+        _local.layouts = list(map(Layout.of, parameters))
         return torch.ops.batchrules._factor.default(loss, parameters)
 
 
@@ -46,12 +49,22 @@ def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:
         @functools.wraps(make)
         def receive(parameter: int, *values: Any) -> None:
             size, terms = _local.run
-            with _torch.without_function_modes(), _torch.without_transforms():
-                spread = [
-                    v.expand(size, *v.shape[1:]) if isinstance(v, Tensor) and len(v) != size else v
-                    for v in values
-                ]
-                terms.setdefault(parameter, []).extend(make(*spread))
+            layout = _local.layouts[parameter]
+            with (
+                _torch.without_function_modes(),
+                _torch.without_transforms(),
+                arithmetic.plain(layout.device.type),
+            ):
+                if size > 1 and all(len(v) == 1 for v in values if isinstance(v, Tensor)):
+                    new: list[Term] = [
+                        Formed(assembly.formed(layout, 1, make(*values)).expand(size, -1, -1))
+                    ]
+                else:
+                    spread = lambda v: v if len(v) == size else v.expand(size, *v.shape[1:])
+                    new = make(*(spread(v) if isinstance(v, Tensor) else v for v in values))
+                terms[parameter] = assembly.condensed(
+                    layout, size, [*terms.get(parameter, ()), *new]
+                )
 
         library.define(f"{make.__name__}(int parameter, int first, {arguments}) -> ()", receive)
 
@@ -69,18 +82,18 @@ def _outer(first: int, left: Tensor, right: Tensor) -> list[Term]:
 
 
 @_receives(
-    "Tensor grad, Tensor images, int[] filter, int[] stride, int[] padding, int[] dilation, "
-    "int groups"
+    "Tensor grad, Tensor images, int[] filters, int[] stride, int[] padding, int[] dilation, "
+    "int[] output_padding, bool transposed, int groups"
 )
-def _patches(first: int, grad: Tensor, images: Tensor, *options: Any) -> list[Term]:
-    """[B, N, O, *places] and [B, N, C, *S]. Each group is a block of filters."""
-    *window, groups = options
-    places = tuple(grad.shape[3:])
-    window = [tuple(values * len(places) if len(values) == 1 else values) for values in window]
-    lefts = _tokens(grad.movedim(2, -1)).chunk(groups, 2)
+def _convolution(
+    first: int, grad: Tensor, images: Tensor, filters: list[int], *rest: Any
+) -> list[Term]:
+    *sizes, transposed, groups = rest
+    *window, extra = (
+        tuple(each * (len(filters) - 2) if len(each) == 1 else each) for each in sizes
+    )
     return [
-        Outer(first + i * left.shape[2], left, Patches(channels, places, *window))
-        for i, (left, channels) in enumerate(zip(lefts, images.chunk(groups, 2)))
+        Convolution(first, grad, images, tuple(filters), tuple(window), transposed, extra, groups)
     ]
 
 

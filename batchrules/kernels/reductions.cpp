@@ -1,9 +1,10 @@
-// Operators for batchrules/_reductions, which has their portable twins. All floats are float32.
+// Operators for batchrules/_reductions, which has their portable twins. Results are float32.
 #include "batchrules/kernels/simd/reductions.h"
 
 #include <torch/library.h>
 
 #include "batchrules/kernels/product.h"
+#include "batchrules/kernels/simd/norm.h"
 #include "batchrules/kernels/simd/product.h"
 #include "batchrules/kernels/simd/squares.h"
 
@@ -39,21 +40,46 @@ void add_sketch_of_product(const Tensor& rings, const Tensor& left, const Tensor
       column_signs.const_data_ptr<float>(), pointer<float>(rings)});
 }
 
-// [B, *] -> [B] in float64.
+// The inner loops have types of their own for 16 bits.
+template <class S>
+simd::Lanes<S> rows_of(const Tensor& rows) {
+  return {static_cast<const S*>(rows.const_data_ptr()), lane_stride(rows)};
+}
+
+// [B, *] -> [B]
 Tensor row_squares(const Tensor& given) {
-  const Tensor rows = given.flatten(1);
-  const Tensor values = dense(rows, at::kFloat), squares = at::empty({rows.size(0)}, at::kDouble);
-  simd::run(simd::RowSquares{rows.size(0), rows.size(1), lanes_of<float>(values),
-                             pointer<double>(squares)});
+  TORCH_INTERNAL_ASSERT(fits_float(given));
+  const Tensor rows = dense(given.flatten(1), given.scalar_type()),
+               squares = at::empty({rows.size(0)}, at::kFloat);
+  const auto run = [&]<class S>(S) {
+    simd::run(
+        simd::RowSquares<S>{rows.size(0), rows.size(1), rows_of<S>(rows), pointer<float>(squares)});
+  };
+  rows.itemsize() == 4              ? run(float{})
+  : rows.scalar_type() == at::kHalf ? run(simd::Half{})
+                                    : run(simd::BFloat16{});
   return squares;
 }
 
-// [B, T, R] and [B, T, C] -> three of [B] in float64.
-Tensors outer_squares(const Tensor& left, const Tensor& right) {
-  const Tensor results = at::empty({3, left.size(0)}, at::kDouble);
+// [B, N] of 16 bits and [B] -> [N]
+Tensor weighted_rows(const Tensor& given, const Tensor& given_weights) {
+  TORCH_INTERNAL_ASSERT(fits_float(given) && given.itemsize() == 2);
+  const Tensor rows = dense(given, given.scalar_type()), weights = given_weights.contiguous(),
+               total = at::empty({rows.size(1)}, at::kFloat);
+  const auto run = [&]<class S>(S) {
+    simd::run(simd::WeightedRows<S>{rows.size(0), rows.size(1), rows_of<S>(rows),
+                                    weights.const_data_ptr<float>(), pointer<float>(total)});
+  };
+  rows.scalar_type() == at::kHalf ? run(simd::Half{}) : run(simd::BFloat16{});
+  return total;
+}
+
+// [B, T, R] and [B, T, C] -> [5, B]
+Tensor outer_squares(const Tensor& left, const Tensor& right) {
+  const Tensor results = at::empty({simd::OuterSquares::kSums, left.size(0)}, at::kFloat);
   simd::run(simd::OuterSquares{left.size(0), left.size(1), left.size(2), right.size(2),
-                               matrices_of(left), matrices_of(right), pointer<double>(results)});
-  return results.unbind();
+                               matrices_of(left), matrices_of(right), pointer<float>(results)});
+  return results;
 }
 
 // total [R, C] (+)= the sum over b of weights[b] * left[b]^T right[b], for [B, T, R] and [B, T, C].
@@ -142,13 +168,15 @@ TORCH_LIBRARY_FRAGMENT(batchrules, library) {
       "_table_products(Tensor indices_a, Tensor rows_a, Tensor indices_b, Tensor rows_b) -> "
       "Tensor");
   library.def("_row_squares(Tensor rows) -> Tensor");
-  library.def("_outer_squares(Tensor left, Tensor right) -> Tensor[]");
+  library.def("_outer_squares(Tensor left, Tensor right) -> Tensor");
+  library.def("_weighted_rows(Tensor rows, Tensor weights) -> Tensor");
   library.def(
       "_weighted_product(Tensor(a!) total, Tensor left, Tensor right, Tensor weights, "
       "bool accumulate) -> ()");
   library.def("_cut_patches(Tensor images, Tensor sources) -> Tensor");
   library.def("_coalesce(Tensor indices, Tensor rows) -> Tensor[]");
   library.impl("_row_squares", c10::DispatchKey::CPU, row_squares);
+  library.impl("_weighted_rows", c10::DispatchKey::CPU, weighted_rows);
   library.impl("_outer_squares", c10::DispatchKey::CPU, outer_squares);
   library.impl("_weighted_product", c10::DispatchKey::CPU, weighted_product);
   library.impl("_cut_patches", c10::DispatchKey::CPU, patches);

@@ -95,6 +95,15 @@ Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& m
   return by_formula(grad, x, statistics, weight, dims, wanted);
 }
 
+// In one pass, and rounded to the dtype of x, as the layer's output is. Wider copies would cost a
+// card a tenth of a transformer's step.
+Tensor standardise_in_kind(const Tensor& x, const Statistics& statistics) {
+  const auto &mean = statistics.mean, &rstd = statistics.rstd;
+  Tensor normal = at::empty_like(expand_lanes(x, count_lanes({x, mean, rstd})));
+  return mean.defined() ? at::addcmul_out(normal, (mean * rstd).neg_(), x, rstd)
+                        : at::mul_out(normal, x, rstd);
+}
+
 // PyTorch's kernel sums parameter gradients over all rows, so it serves for the input's alone.
 Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& mean,
                            const Tensor& rstd, const Tensor& weight, int64_t dims,
@@ -104,7 +113,13 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
       wanted.x &&
       (mean.defined() || (x.sym_numel() != 0 && has_kernel("aten::_fused_rms_norm_backward", x)));
   wanted.x &= !native;
+  const bool narrow = wanted.weight && !wanted.x && x.scalar_type() == at::kBFloat16;
+  wanted.weight &= !narrow;
   Affine<> grads = by_formula(grad, x, statistics, weight, dims, wanted);
+  if (narrow) {
+    grads.weight = sum_over(grad * standardise_in_kind(x, statistics), dim_range(1, x.dim() - dims),
+                            statistics_dtype(x));
+  }
   if (!native) return grads;
 
   const ScalarType dtype = common_dtype(x, weight);

@@ -1,7 +1,8 @@
 // Factored gradients. One sample's gradient of a weight matrix is L^T R, for two matrices with a
 // row for each of its T tokens, and that of a table is T rows with their indices. Before the last
 // backward pass of a run, this rewires its graph so that the layers hand those factors to Python
-// and skip the product. Any other use of a parameter still sends it a dense gradient.
+// and skip the product. Python forms it where that is smaller. Any other use of a parameter still
+// sends it a dense gradient.
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
@@ -100,13 +101,8 @@ bool is_view_or_cast(Node& node) {
 struct Block {
   int64_t parameter;
   Edge leaf;
-  int64_t first, rows, width;
+  int64_t first;
   bool transposed;
-
-  // Then the factors are smaller than the gradient, and its norm is cheaper from them too.
-  bool pays(int64_t tokens, int64_t groups = 1) const {
-    return tokens > 0 && tokens * (rows + groups * width) < rows * width;
-  }
 
   // _runner/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
   void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
@@ -178,7 +174,7 @@ class Rewiring {
     }
   }
 
-  // Tells whether some parameter gets both factors and a dense gradient.
+  // Tells whether some parameter has other uses beside one that gives factors.
   bool run(const NodePtr<>& root) {
     std::vector<Node*> waiting{root.get()};
     std::unordered_map<Node*, NodePtr<>> taps;  // For each node seen, its tap if it has one.
@@ -187,7 +183,7 @@ class Rewiring {
       waiting.pop_back();
       for (Edge& edge : node.next_edges()) {
         if (!edge.function) continue;
-        ++dense_uses_[edge.function.get()];
+        ++uses_[edge.function.get()];
         const auto [place, fresh] = taps.try_emplace(edge.function.get());
         if (fresh) {
           waiting.push_back(edge.function.get());
@@ -196,7 +192,7 @@ class Rewiring {
         if (place->second) edge = Edge(place->second, 0);
       }
     }
-    return std::ranges::any_of(factored_, [&](Node* leaf) { return dense_uses_[leaf] > 0; });
+    return std::ranges::any_of(factored_, [&](Node* leaf) { return uses_[leaf] > 1; });
   }
 
  private:
@@ -207,7 +203,7 @@ class Rewiring {
       const Dims sizes = sizes_at(edge);
       const int64_t width = c10::multiply_integers(sizes.begin() + 1, sizes.end());
       const auto strides = c10::contiguous_strides(sizes);
-      if (width * sizes[0] == 0) return std::nullopt;
+      if (width < 2 || sizes[0] == 0) return std::nullopt;
       return View{leaf->second, edge, width, sizes, {strides.begin(), strides.end()}, 0};
     }
     if (!is_view_or_cast(node) || has_hooks(node)) return std::nullopt;
@@ -224,7 +220,7 @@ class Rewiring {
         view.offset % view.width != 0) {
       return std::nullopt;
     }
-    return Block{view.parameter, view.leaf, view.offset / view.width, rows, columns, transposed};
+    return Block{view.parameter, view.leaf, view.offset / view.width, transposed};
   }
 
   // A matrix, or a stack that repeats one.
@@ -252,6 +248,7 @@ class Rewiring {
   // Returns the node's tap, if it needs one.
   NodePtr<> rewire(const NodePtr<>& owner) {
     Node& node = *owner;
+    if (node.num_inputs() == 0 || is_empty(node)) return nullptr;
     if (auto* fused = dynamic_cast<Diverting*>(&node)) {
       if (node.post_hooks().empty()) divert(*fused, node);
       return nullptr;
@@ -281,26 +278,22 @@ class Rewiring {
     cut_.push_back(std::exchange(node.next_edges()[input], Edge()));
     outlets_.emplace_back(block.leaf, std::move(listener));
     factored_.insert(block.leaf.function.get());
+    ++uses_[block.leaf.function.get()];
   }
 
-  static Dims output_sizes(Node& node) {
-    return C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()).vec();
-  }
-
-  // The elements of the node's output, less its dimension `dim`.
-  static int64_t tokens_of(Node& node, int64_t dim) {
-    Dims sizes = output_sizes(node);
-    sizes[c10::maybe_wrap_dim(dim, std::ssize(sizes))] = 1;
-    return c10::multiply_integers(sizes);
+  // Whether its output has no elements, or no one shape.
+  static bool is_empty(Node& node) {
+    const auto& metadata = node.input_metadata(0);
+    return metadata.is_nested_tensor() ||
+           c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(metadata.shape_as_dim_vector())) == 0;
   }
 
   void divert(Diverting& fused, Node& node) {
     for (size_t input = 0; input < node.num_outputs(); ++input) {
       const auto block = fused.can_divert(input) ? matrix_at(node.next_edge(input)) : std::nullopt;
-      if (!block || !block->pays(tokens_of(node, -1))) continue;
+      if (!block) continue;
       cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
       factored_.insert(block->leaf.function.get());
-      --dense_uses_[block->leaf.function.get()];
       fused.divert(input, [block](const Tensor& left, const Tensor& right) {
         block->emit_outer(left, right);
       });
@@ -309,43 +302,38 @@ class Rewiring {
 
   // a b, where a is input `first` of the node and b the next.
   void product(Node& node, size_t first, autograd::SavedVariable& a, autograd::SavedVariable& b) {
-    if (const auto block = matrix_at(node.next_edge(first));
-        block && block->pays(tokens_of(node, -2))) {
+    if (const auto block = matrix_at(node.next_edge(first))) {
       cut(node, first, *block,
           [block, &b](const Tensor& grad) { block->emit_outer(grad.mT(), peek(b).mT()); });
     }
-    if (const auto block = matrix_at(node.next_edge(first + 1));
-        block && block->pays(tokens_of(node, -1))) {
+    if (const auto block = matrix_at(node.next_edge(first + 1))) {
       cut(node, first + 1, *block,
           [block, &a](const Tensor& grad) { block->emit_outer(peek(a), grad); });
     }
   }
 
   void matrix_times_vector(nodes::MvBackward0& node) {
-    if (const auto block = matrix_at(node.next_edge(0)); block && block->pays(1)) {
+    if (const auto block = matrix_at(node.next_edge(0))) {
       cut(node, 0, *block,
           [block, &node](const Tensor& grad) { block->emit_outer(grad, peek(node.vec_)); });
     }
   }
 
-  // The filters of a transposed convolution get the gradient of the plain one that undoes it.
   void convolution(nodes::ConvolutionBackward0& node) {
     const auto block = filters_at(node.next_edge(1));
     if (!block) return;
-    const Dims weight = sizes_at(node.next_edge(1)), filter(weight.begin() + 2, weight.end());
-    const int64_t groups = node.groups.expect_int();
-    const int64_t spread = node.transposed ? c10::multiply_integers(fixed(node.stride)) : 1;
-    if (!block->pays(tokens_of(node, 1) / spread, groups)) return;
+    const Stack options{sizes_at(node.next_edge(1)), fixed(node.stride),
+                        fixed(node.padding),         fixed(node.dilation),
+                        fixed(node.output_padding),  node.transposed,
+                        node.groups.expect_int()};
     cut(node, 1, *block, [=, &node](const Tensor& grad) {
-      const Tensor x = peek(node.input_);
-      block->emit("batchrules::_patches", node.transposed ? Tensors{x, grad} : Tensors{grad, x},
-                  {filter, fixed(node.stride), fixed(node.padding), fixed(node.dilation), groups});
+      block->emit("batchrules::_convolution", {grad, peek(node.input_)}, options);
     });
   }
 
   void embedding(nodes::EmbeddingBackward0& node) {
     const auto block = filters_at(node.next_edge(0));
-    if (!block || tokens_of(node, -1) == 0 || tokens_of(node, -1) >= block->rows) return;
+    if (!block) return;
     cut(node, 0, *block, [block, &node](const Tensor& grad) {
       block->emit("batchrules::_lookup", {grad, peek(node.indices_)},
                   {node.padding_idx.expect_int(), node.scale_grad_by_freq});
@@ -354,7 +342,7 @@ class Rewiring {
 
   void embedding_bag(nodes::EmbeddingBagBackward0& node, const NodePtr<>& owner) {
     const auto block = filters_at(node.next_edge(0));
-    if (!block || tokens_of(node, -1) == 0) return;
+    if (!block) return;
     cut(node, 0, *block, [block, &node, owner](const Tensor& grad) {
       block->emit(
           "batchrules::_bags",
@@ -364,7 +352,7 @@ class Rewiring {
     });
   }
 
-  std::unordered_map<Node*, int64_t> leaves_, dense_uses_;
+  std::unordered_map<Node*, int64_t> leaves_, uses_;
   std::unordered_set<Node*> factored_;
   std::vector<std::pair<Edge, Listener>> outlets_;  // Of the node at hand.
   autograd::edge_list cut_;  // They stay alive until the end, so that no address is used twice.

@@ -1,5 +1,6 @@
 #include "batchrules/kernels/simd/squares.h"
 
+#include "batchrules/kernels/simd/narrow.h"
 #include "batchrules/kernels/simd/panel.h"
 #include "batchrules/kernels/simd/zeros.h"
 
@@ -25,6 +26,12 @@ int64_t from_both_ends(int64_t turn, int64_t count) {
   return turn % 2 ? count - 1 - turn / 2 : turn / 2;
 }
 
+double added(const double* terms, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += terms[i];
+  return sum;
+}
+
 struct Range {
   int64_t first, end;
 };
@@ -43,17 +50,15 @@ Range busy_tokens(const OuterSquares& p, int64_t lane) {
   return busy;
 }
 
-}  // namespace
-
-template <>
-void solve(const RowSquares& p) {
+template <class S>
+void row_squares(const RowSquares<S>& p) {
   constexpr int64_t kRun = 1 << 15;
   const int64_t runs = ceil_div(p.length, kRun);
   const Scratch<double> sums(p.lanes * runs);
   parallel_for(p.lanes * runs, smaller(p.length, kRun) / 4, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t start = task % runs * kRun;
-      const float* values = p.values[task / runs] + start;
+      const S* values = p.values[task / runs] + start;
       const auto square = [&](int64_t i, auto part) INLINED {
         const Floats value = load(values + i, part);
         return Terms<float>{value * value};
@@ -61,25 +66,54 @@ void solve(const RowSquares& p) {
       sums[task] = sum_vectors<float>(smaller(kRun, p.length - start), square).first;
     }
   });
-  clear(p.squares, p.lanes);
-  for (int64_t task = 0; task < p.lanes * runs; ++task) p.squares[task / runs] += sums[task];
+  for (int64_t lane = 0; lane < p.lanes; ++lane) {
+    p.squares[lane] = added(sums + lane * runs, runs);
+  }
 }
+
+template <class S>
+void weighted_rows(const WeightedRows<S>& p) {
+  constexpr int64_t kRun = 2048;  // Its sums stay in the level 1 cache.
+  parallel_for(ceil_div(p.length, kRun), p.lanes * kRun / 4, [&](int64_t begin, int64_t end) {
+    for (int64_t start = begin * kRun; start < end * kRun; start += kRun) {
+      const int64_t count = smaller(kRun, p.length - start);
+      float* total = p.total + start;
+      clear(total, count);
+      for (int64_t lane = 0; lane < p.lanes; ++lane) {
+        const S* values = p.values[lane] + start;
+        const float weight = p.weights[lane];
+        for_vectors<float>(count, [&](int64_t i, auto part) INLINED {
+          store(total + i, load(total + i, part) + weight * load(values + i, part), part);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace
+
+SOLVE_IN(RowSquares, row_squares, float)
+SOLVE_IN(RowSquares, row_squares, BFloat16)
+SOLVE_IN(RowSquares, row_squares, Half)
+SOLVE_IN(WeightedRows, weighted_rows, BFloat16)
+SOLVE_IN(WeightedRows, weighted_rows, Half)
 
 template <>
 void solve(const OuterSquares& p) {
+  constexpr int64_t kSums = OuterSquares::kSums;
   if (p.tokens == 1 && p.left.column_stride == 1 && p.right.column_stride == 1) {
-    double *value = p.results, *reach = value + p.lanes, *hidden = reach + p.lanes;
-    solve(RowSquares{p.lanes, p.rows, p.left.lanes, value});
-    solve(RowSquares{p.lanes, p.columns, p.right.lanes, reach});
+    float *lefts = p.results, *rights = lefts + p.lanes;
+    row_squares<float>({p.lanes, p.rows, p.left.lanes, lefts});
+    row_squares<float>({p.lanes, p.columns, p.right.lanes, rights});
     for (int64_t lane = 0; lane < p.lanes; ++lane) {
-      const double left = value[lane], right = reach[lane];
-      value[lane] = left * right, reach[lane] = __builtin_sqrt(left * right);
-      hidden[lane] = left * p.columns + right * p.rows;
+      const float value = lefts[lane] * rights[lane], energy = lefts[lane] + rights[lane];
+      const float sums[kSums] = {value, value, value, value, energy};
+      for (int64_t i = 0; i < kSums; ++i) p.results[i * p.lanes + lane] = sums[i];
     }
     return;
   }
   const int64_t bands = ceil_div(p.tokens, kBand), tasks = p.lanes * bands;
-  const Scratch<double> sums(3 * tasks);
+  const Scratch<double> sums(kSums * tasks);
   parallel_for(tasks, p.tokens * (p.rows + p.columns), [&](int64_t begin, int64_t end) {
     const Scratch<float> packed(kDepth * kBand), lefts(p.tokens * kBand), rights(p.tokens * kBand);
     Range busy{};
@@ -89,27 +123,31 @@ void solve(const OuterSquares& p) {
       const int64_t top = busy.first + from_both_ends(band, bands) * kBand;
       const int64_t count = busy.end - top, width = smaller(kBand, count);
       double* sum = sums + lane * bands + band;
-      sum[0] = sum[tasks] = sum[2 * tasks] = 0;
+      for (int64_t i = 0; i < kSums; ++i) sum[i * tasks] = 0;
       if (count <= 0) continue;
       make_band(in_lane(p.left, lane).from(top, 0), count, p.rows, width, packed, lefts);
       make_band(in_lane(p.right, lane).from(top, 0), count, p.columns, width, packed, rights);
-      double value = 0, reach = 0, hidden = 0;
+      double found[kSums]{};
       for (int64_t i = 0; i < count; ++i) {
         const float *left = lefts + i * kBand, *right = rights + i * kBand;
-        Floats terms{};
+        Floats terms{}, sizes{};
         for_vectors<float>(width, [&](int64_t j, auto part) INLINED {
-          terms += load(left + j, part) * load(right + j, part);
+          const Floats term = load(left + j, part) * load(right + j, part);
+          terms += term, sizes += term < 0 ? -term : term;
         });
-        value += (i < width ? 1. : 2.) * total<float>(terms);
+        found[p.kValue] += (i < width ? 1. : 2.) * total<float>(terms);
+        found[p.kAbsolute] += (i < width ? 1. : 2.) * total<float>(sizes);
         if (i >= width) continue;
-        reach += __builtin_sqrtf(left[i] * right[i]);
-        hidden += 1. * left[i] * p.columns + 1. * right[i] * p.rows;
+        found[p.kReach] += __builtin_sqrtf(left[i] * right[i]);
+        found[p.kDiagonal] += left[i] * right[i];
+        found[p.kEnergy] += left[i] + right[i];
       }
-      sum[0] = value, sum[tasks] = reach, sum[2 * tasks] = hidden * p.tokens;
+      for (int64_t i = 0; i < kSums; ++i) sum[i * tasks] = found[i];
     }
   });
-  clear(p.results, 3 * p.lanes);
-  for (int64_t i = 0; i < 3 * tasks; ++i) p.results[i / bands] += sums[i];
+  for (int64_t i = 0; i < kSums * p.lanes; ++i) p.results[i] = added(sums + i * bands, bands);
+  float* reaches = p.results + p.kReach * p.lanes;
+  for (int64_t lane = 0; lane < p.lanes; ++lane) reaches[lane] *= reaches[lane];
 }
 
 }  // namespace batchrules::simd::BATCHRULES_ISA

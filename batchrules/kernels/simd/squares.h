@@ -5,19 +5,30 @@
 
 namespace batchrules::simd {
 
-// squares[lane] = the sum of the squares of its `length` values.
+// squares[lane] = the sum of the squares of its `length` values, which are floats or of 16 bits.
+template <class S>
 struct RowSquares {
   int64_t lanes, length;
-  Lanes<float> values;
-  double* squares;
+  Lanes<S> values;
+  float* squares;
+};
+
+// total[i] = the sum of weights[lane] * values[lane][i], for values of 16 bits.
+template <class S>
+struct WeightedRows {
+  int64_t lanes, length;
+  Lanes<S> values;
+  const float* weights;
+  float* total;
 };
 
 // For left^T right, of [lanes, tokens, rows] and [lanes, tokens, columns]. The results are
-// [3, lanes]: the value, reach and hidden part of _reductions/norms.py.
+// [kSums, lanes], as _reductions/token_products.py defines them.
 struct OuterSquares {
+  enum { kValue, kAbsolute, kReach, kDiagonal, kEnergy, kSums };
   int64_t lanes, tokens, rows, columns;
   Matrices left, right;
-  double* results;
+  float* results;
 };
 
 }  // namespace batchrules::simd
