@@ -139,6 +139,36 @@ def test_check_passes_and_leaves_no_trace(fn):
     assert torch.equal(x, before) and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_small_result_does_not_pass_as_zeros(dtype):
+    def shrunk_by(factor):
+        class Shrink(torch.autograd.Function):
+            forward = staticmethod(lambda x: x * 1e-6)
+            setup_context = staticmethod(lambda ctx, inputs, output: None)
+            vmap = staticmethod(lambda info, dims, x: (x * factor, dims[0]))
+
+        return failures(Shrink.apply, S(T(4)).only(dtype=str(dtype).removeprefix("torch.")))
+
+    assert not shrunk_by(1e-6)
+    assert "is off the loop's" in shrunk_by(0.0)[0]
+
+
+def test_check_passes_functions_that_hold_tensors():
+    weight, table = torch.randn(4, 3), torch.nn.Embedding(5, 2)
+    check(lambda x: x @ weight, torch.randn(5, 4))
+    check(lambda x: x @ torch.ones(4, 3), torch.randn(5, 4))
+    check(torch.nn.GRU(4, 3), torch.randn(2, 4))
+    check(torch.nn.Linear(4, 3).bfloat16(), torch.randn(2, 4).bfloat16())
+    check(table, torch.tensor([4, 0, 2]))
+    assert table.weight.grad is None
+
+
+def test_a_wrong_rule_is_caught_in_a_closure():
+    swapped, w = scale_with(then(lambda y: y.flip(0))), torch.randn(4)
+    with pytest.raises(AssertionError, match="is off the loop's"):
+        check(lambda x: swapped(x, w), torch.randn(2, 4))
+
+
 def test_check_rejects_bad_arguments():
     with pytest.raises(ValueError, match="needs a tensor"):
         check(abs, 1)

@@ -33,7 +33,7 @@ def _compare(
             return must_raise(run, f"the loop raises: {raised.__cause__}")
     with conditions(batch.case):
         got = run()
-    agree(got, expected, lambda: finish(loop(batch, transform, precise=True)), batch.dtypes)
+    agree(got, expected, lambda seed: finish(loop(batch, transform, seed)), batch.dtypes)
 
 
 def forward(subject: Subject, case: Case) -> None:

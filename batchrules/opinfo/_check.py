@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._held import holds_tensors
 from ._plan import Depth
 from ._run import Report, Scope, quietly, run
 from ._sample import Sample
@@ -18,7 +19,8 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Checks that `fn` gives under vmap what it gives in a loop, and so do its derivatives.
 
     `args` and `kwargs` are the arguments of one call, without a batch dim. Batches are made of
-    variations of their tensors, which are left unchanged. PyTorch's loop fallback is off.
+    variations of their tensors, which are left unchanged. PyTorch's loop fallback is off. If `fn`
+    holds tensors, as a closure or a module does, the arguments keep their dtypes and their device.
 
     Raises `AssertionError`, naming the failing case, if vmap and the loop disagree. Raises
     `ValueError` if there is no tensor argument, or if `fn` rejects the arguments without vmap.
@@ -32,12 +34,21 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     device = str(tensors[0].device)
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
 
+    coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
     def describe(tensor: Tensor) -> Spec:
+        if holds and tensor.dtype != coarsest:
+            return Like(tensor).to(tensor.dtype)
         mixed = len(floats) > 1 and tensor.dtype == torch.float32
         return Like(tensor).param() if mixed else Like(tensor)
 
     with quietly():
-        sample = Sample(*tree_map_only(Tensor, describe, (args, kwargs)))
+        holds = holds_tensors(fn, args, kwargs)
+        sample = Sample(*tree_map_only(Tensor, describe, (args, kwargs)), holds_tensors=holds)
+        if holds:
+            sample = sample.unless(check=["meta", "meta(grad)", "fake cuda"])
+        if holds and coarsest:
+            sample = sample.only(dtype=str(coarsest).removeprefix("torch."))
         subject = Subject(fn, sample, device=device)
         if subject.error is not None:
             raise ValueError(f"{name} raises without vmap: {subject.error}") from subject.error

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ._loop import LoopRaised
 from ._subject import Results, identical
 
-# The error allowed, as a share of the largest magnitude in the tensor, or of 1 if that is larger.
+# The error allowed, as a share of the largest magnitude in the tensor.
 TOLERANCES = {
     torch.float64: 1e-10,
     torch.complex128: 1e-10,
@@ -19,6 +20,7 @@ TOLERANCES = {
     torch.bfloat16: 4 * 2.0**-7,
 }
 LOOP_ERRORS = 4  # and, on top, this many times the error that the loop itself makes
+ZERO = 1e-12  # a float64 result below this is all rounding, and has no scale of its own
 
 
 class Mismatch(AssertionError):
@@ -36,33 +38,52 @@ def same_metadata(got: Results, expected: Results) -> None:
 
 
 def agree(
-    got: Results, expected: Results, precise: Callable[[], Results], inputs: Iterable[torch.dtype]
+    got: Results,
+    expected: Results,
+    precise: Callable[[int], Results],
+    inputs: Iterable[torch.dtype],
 ) -> None:
-    """`precise` gives the float64 reference. It is needed only where the two differ visibly."""
+    """`precise(0)` is the float64 reference. It is needed only where the two differ visibly."""
     same_metadata(got, expected)
-    precise = functools.cache(precise)
-    floor = max((TOLERANCES.get(dtype, 0.0) for dtype in inputs), default=0.0)
+    precise, floats = functools.cache(precise), [dtype for dtype in inputs if dtype in TOLERANCES]
     for name, want in expected.items():
-        ours = got[name].detach()
+        ours, want = got[name].detach(), want.detach()
         if torch.equal(ours, want):
             continue
         if want.dtype not in TOLERANCES:
             raise Mismatch(f"{name} differs from the loop's:\n{ours}\nin the loop:\n{want}")
-        scale = max(1.0, want.abs().nan_to_num(0.0, 0.0).max().item())
-        allowed = max(floor, TOLERANCES[want.dtype]) * scale
+        dtypes = [want.dtype, *floats]
+        share = max(TOLERANCES[dtype] for dtype in dtypes)
+        allowed = share * max(_largest(want), *(torch.finfo(dtype).tiny for dtype in dtypes))
         error = _distance(ours, want)
         if error <= allowed:
             continue
         try:
-            reference = precise()[name]
+            reference = precise(0)[name].detach()
         except LoopRaised:
             reference = want
+        allowed = max(allowed, min(share, allowed + _cancelled(name, reference, precise)))
         own_error = _distance(want, reference)
         allowed += LOOP_ERRORS * own_error if own_error < torch.inf else 0.0
         if _distance(ours, reference) > allowed:
             raise Mismatch(
                 f"{name} is off the loop's by {error:.3g}, where {allowed:.3g} is allowed"
             )
+
+
+def _cancelled(name: str, reference: Tensor, precise: Callable[[int], Results]) -> float:
+    """The error that a small result may have from larger terms that cancel."""
+    if _largest(reference) < ZERO:
+        return torch.inf
+    moves = [0.0]
+    for seed in range(1, 5):
+        with suppress(LoopRaised):
+            moves.append(_distance(precise(seed)[name].detach(), reference))
+    return LOOP_ERRORS * max(moves)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0.0, 0.0).max())
 
 
 def unchanged(name: str, after: Tensor, before: Tensor) -> None:

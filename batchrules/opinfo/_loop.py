@@ -8,6 +8,7 @@ from torch import Tensor
 import batchrules
 
 from ._batch import Batch, Point
+from ._held import InFloat64
 from ._subject import Results, Subject
 from ._transforms import Transform
 
@@ -29,8 +30,12 @@ def _lacks_kernel(error: BaseException | None) -> bool:
     return any(words in str(error) for words in ("not implemented for", "Could not run"))
 
 
-def loop(batch: Batch, transform: Transform, precise: bool = False) -> Results:
-    """The results with their batch dims first. `precise` computes them in float64."""
+def loop(batch: Batch, transform: Transform, precise: int | None = None) -> Results:
+    """The results with their batch dims first.
+
+    With `precise` they are computed in float64. If it is not 0, it seeds a change of each input by
+    about one of its own roundings.
+    """
     # cuDNN's recurrent layers run under no transform, and have no backward pass in eval mode.
     native = nullcontext() if batch.case.device == "cpu" else torch.backends.cudnn.flags(False)
     with batchrules.disabled(), torch.set_grad_enabled(batch.case.grad_mode), native:
@@ -64,7 +69,18 @@ def _rehearse(subject: Subject, tensors: list[Tensor]) -> None:
             raise BadValues from error
 
 
-def _one(batch: Batch, transform: Transform, point: Point, precise: bool) -> Results:
+def _widened(tensors: list[Tensor], seed: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+
+    def widen(tensor: Tensor) -> Tensor:
+        steps = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
+        factors = 1 + bool(seed) * torch.finfo(tensor.dtype).eps * steps
+        return tensor.double() * factors.to(tensor.device)
+
+    return [widen(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def _one(batch: Batch, transform: Transform, point: Point, precise: int | None) -> Results:
     """Layouts, batch dims and batch sizes share their entries, so each is computed once."""
     subject, case = batch.subject, batch.case
     setting = (case.wrt, case.dtype, case.grad_mode, case.device)
@@ -73,11 +89,13 @@ def _one(batch: Batch, transform: Transform, point: Point, precise: bool) -> Res
         tensors = batch.sample(point)
         if subject.guarded:
             _rehearse(subject, tensors)
-        if precise:
-            tensors = [t.double() if t.is_floating_point() else t for t in tensors]
+        if precise is not None:
+            tensors = _widened(tensors, precise)
+        widens = precise is not None and subject.sample.holds_tensors
         function = transform.build(subject.pure(in_loop=True), subject, case)
         try:
-            subject.loop_results[key] = function(*tensors)
+            with InFloat64() if widens else nullcontext():
+                subject.loop_results[key] = function(*tensors)
         except Exception as error:
             subject.loop_results[key] = error.with_traceback(None)
     result = subject.loop_results[key]

@@ -20,6 +20,7 @@ class Sample:
     kept_outputs: tuple[int, ...] | None = None
     is_rejected: bool = False
     is_differentiable: bool = True
+    holds_tensors: bool = False  # the function has others than these arguments
     kernels: tuple[str, ...] = ()
     invariant: Function | None = None
     selection: Selection = field(default_factory=dict)
