@@ -87,16 +87,26 @@ without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 
 
+def without_key(key: str) -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+    )
+
+
 # Autograd.
 
 
 def gradients(
-    loss: Tensor, leaves: tuple[Tensor, ...], create_graph: bool, seed: Tensor | None = None
+    loss: Tensor,
+    leaves: tuple[Tensor, ...],
+    create_graph: bool,
+    seed: Tensor | None = None,
+    retain: bool = False,
 ) -> Sequence[Tensor | None]:
     """As torch.autograd.grad, which would switch off the function modes that a checkpoint needs."""
     seeds = (torch.ones_like(loss) if seed is None else seed,)
     return torch.autograd.Variable._execution_engine.run_backward(
-        (loss,), seeds, create_graph, create_graph, leaves, True, False
+        (loss,), seeds, create_graph or retain, create_graph, leaves, True, False
     )
 
 
@@ -132,6 +142,13 @@ swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 address_of = operator.attrgetter("_cdata")  # Of the C++ object.
 version_of = operator.attrgetter("_version")
 can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """It shares the tensor's version, and does not keep its memory."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
 
 
 def contents_follow_header() -> bool:

@@ -12,6 +12,7 @@ from per_sample import assert_same, check, counted, in_place_loop, loop_gradient
 from torch import nn
 
 from batchrules import per_sample_grad
+from batchrules._api.gathered import Gathered
 from batchrules._runner.runner import Runner
 
 
@@ -119,8 +120,8 @@ def test_a_random_branch_keeps_its_odds_in_a_first_call():
 
 
 class Ledger:
-    def __init__(self, factored):
-        self.factored, self.rows = factored, []
+    def __init__(self):
+        self.rows = []
 
     def add(self, rows, part):
         self.rows += rows
@@ -143,8 +144,8 @@ def test_the_consumer_gets_each_sample_once(name, factored):
         "test", nn.Linear(3, 2), lambda m, x: output_loss(m, x) * FACTORS[name](x), False
     )
     for _ in range(3):
-        ledger = Ledger(factored)
         with runner.job((torch.randn(12, 3),), {}) as job:
+            ledger = Gathered(job.problem.model.parameters) if factored else Ledger()
             job.run(range(12), ledger)
         assert sorted(ledger.rows) == list(range(12))
 

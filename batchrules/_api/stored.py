@@ -16,8 +16,6 @@ from batchrules._runner.problem import LossError, Part
 class Stored:
     """A part with a row for every sample is kept as it is. Others are written into place."""
 
-    factored = False
-
     def __init__(self, parameters: list[Tensor], size: int) -> None:
         self._parameters, self._size = parameters, size
         self._columns: list[Tensor | None] = []  # The gradients, the losses and the aux.

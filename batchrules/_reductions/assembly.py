@@ -118,17 +118,6 @@ def _disjoint(terms: list[Outer], layout: Layout) -> list[Outer]:
     return blocks
 
 
-def of(parameter: Tensor, dense: Tensor | None, terms: Sequence[Term], row: int) -> Tensor | None:
-    """One sample's gradient, in the parameter's shape."""
-    if not terms:
-        return None if dense is None else dense[row]
-    layout, one = Layout.of(parameter), slice(row, row + 1)
-    with arithmetic.plain(parameter.device.type):
-        matrix = None if dense is None else layout.as_matrices(dense[one])
-        gradient = assemble(layout, 1, matrix, [term.of(one) for term in terms])
-        return layout.as_parameter(gradient.formed()[0])
-
-
 def concatenate(parts: Sequence[Gradient]) -> Gradient:
     """The samples of all parts, which may have used the parameter in different ways."""
     layout, size = parts[0].layout, sum(part.size for part in parts)

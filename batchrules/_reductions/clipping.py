@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear, norms, scaling
+from batchrules._reductions import arithmetic, linear, norms, precision, scaling
 from batchrules._reductions.gradient import Gradient, Layout, is_shared
 
 Sums = dict[int, Tensor]  # [R, C] by the parameter's number. One that is missing is zero.
@@ -46,6 +46,11 @@ class Bound:
 
 def add_clipped(sums: Sums, groups: list[dict[int, Gradient]], bound: Bound) -> Tensor:
     """Returns the norms, [G, B]. It empties the groups, to free each gradient as it goes."""
+    tensors = (t for group in groups for each in group.values() for t in each.tensors())
+    if not bound.rounds and any(
+        t.itemsize == 2 and precision.rounds(t.device, True) for t in tensors
+    ):
+        bound = replace(bound, rounds=True)
     packs = _pack(groups)
     for group in groups if bound.rounds else ():
         for number in group:

@@ -167,6 +167,11 @@ class Gradient:
             return layout.zeros(self.size, layout.rows, layout.columns)
         return self.dense
 
+    def of_one_sample(self) -> Tensor:
+        """The first sample's, in the parameter's shape and dtype."""
+        with arithmetic.plain(self.layout.device.type):
+            return self.layout.as_parameter(self.formed()[0])
+
 
 def is_shared(dense: Tensor) -> bool:
     return dense.stride(0) == 0

@@ -35,7 +35,12 @@ class Attempts:
         self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
     def run(
-        self, problem: Problem, snapshot: Snapshot, rows: Rows, branches: Branches, factored: bool
+        self,
+        problem: Problem,
+        snapshot: Snapshot,
+        rows: Rows,
+        branches: Branches,
+        target: vectorised.Target | None,
     ) -> tuple[Outcome, Notes]:
         needs = self.needs
 
@@ -44,7 +49,7 @@ class Attempts:
             kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
             run = vectorised.Run(problem, needs, branches, kept)
             try:
-                return self._outcome(problem, run, rows, branches, factored), run.notes
+                return self._outcome(problem, run, rows, branches, target), run.notes
             finally:
                 snapshot.restore()
                 if (left := run.escapes.settle()) and problem.bounded:
@@ -64,11 +69,16 @@ class Attempts:
                 return outcome, notes
 
     def _outcome(
-        self, problem: Problem, run: vectorised.Run, rows: Rows, branches: Branches, factored: bool
+        self,
+        problem: Problem,
+        run: vectorised.Run,
+        rows: Rows,
+        branches: Branches,
+        target: vectorised.Target | None,
     ) -> Outcome:
         try:
             with switch.strict() if self._strict else nullcontext(), overrides.uncompiled():
-                part = run.part(rows, factored)
+                part = run.part(rows, target)
         except (Disagreement, Exception) as error:
             # The signal of the branches may have been turned into another error.
             is_final = not isinstance(error, Exception) or isinstance(error, _FINAL)

@@ -1,12 +1,12 @@
 """The net for what nobody listed: one sample by ordinary autograd, beside the vectorised result."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import assembly
 from batchrules._runner import trials
 from batchrules._runner.batch import Rows
 from batchrules._runner.isolation import swaps
@@ -93,18 +93,14 @@ class Check(Trials):
             self._reference = ()
             with self._repeated():
                 self._reference = trials.values(self.loop.sample(self._row))
+        if self._tape or (gradients := part.gradients_of(place)) is None:
             with self._repeated():
                 again = alone(self._row)
-            if again is None:
+            if again is None or (gradients := again.gradients_of(0)) is None:
                 return None
             part, place = again, 0
-
-        def ours() -> Iterator[Tensor | None]:
-            yield part.losses[place]
-            for i, parameter in enumerate(model.parameters):
-                yield assembly.of(parameter, part.gradients[i], part.terms.get(i, ()), place)
-
-        sizes, errors = distances(self._reference), distances(ours(), self._reference)
+        ours = itertools.chain([part.losses[place]], gradients)
+        sizes, errors = distances(self._reference), distances(ours, self._reference)
         # Some gradients are zero but for rounding, so each has a share of the whole to spare.
         sizes[1:] += 0.01 * sizes[1:].norm()
         allowed = self.precision() ** 0.5 * 3 * sizes

@@ -1,9 +1,8 @@
-"""Takes the factors that layers/factors.cpp hands over during a backward pass, as terms.
+"""Takes the factors that runner/factors.cpp hands over during a backward pass, as terms.
 
 Each tensor arrives with the samples first, or with a first dimension of 1 if they share it.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,57 +13,62 @@ from torch import Tensor
 
 from batchrules import _torch
 from batchrules._loader import library
-from batchrules._reductions import arithmetic, assembly
 from batchrules._reductions.gradient import Layout
-from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Term
+from batchrules._reductions.terms import Convolution, Lookup, Outer, Term
+from batchrules._runner.isolation.model import Model
+from batchrules._runner.streaming import Plan, Stream
 
 _MEAN, _MAX = 1, 2  # The modes of a bag.
 _local = threading.local()
 
 
+def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Plan, bool]:
+    """Before the last backward pass alone, so that one inside the loss gets whole gradients.
+
+    Also tells whether some parameter has other uses beside one that gives factors.
+    """
+    with _torch.without_function_modes():
+        mixed, tokens = torch.ops.batchrules._factor.default(loss, model.parameters)
+        weights = [*model.parameters, *model.frozen.values()] if any(tokens) else []
+        layouts = list(map(Layout.of, weights))
+    # An adapter of low rank is a small part of its layer, and never worth a second pass.
+    width = max((min(each.rows, each.columns) for each in layouts), default=0)
+    avoidable = {}
+    for i, (count, layout) in enumerate(zip(tokens, layouts)):
+        rows, columns = layout.rows, layout.columns
+        if count and not (model.frozen and 2 * min(rows, columns) <= width):
+            held = size * min(count * (rows + columns), rows * columns)
+            avoidable[i] = held * (2 if narrow else layout.wide.itemsize)
+    return Plan(narrow, avoidable), mixed
+
+
 @contextmanager
-def collected(size: int) -> Iterator[dict[int, list[Term]]]:
-    """The terms of this thread's run of `size` samples, by the number of their parameter."""
+def sent_to(stream: Stream, copied: bool) -> Iterator[None]:
+    """For this thread's backward pass. Factors are `copied` if that overwrites them later."""
     before = getattr(_local, "run", None)
-    terms: dict[int, list[Term]] = {}
     try:
-        _local.run = size, terms
-        yield terms
+        _local.run = stream, copied
+        yield
     finally:
         _local.run = before
 
 
-def divert(loss: Tensor, parameters: list[Tensor]) -> bool:
-    """Before the last backward pass alone, so that one inside the loss gets whole gradients.
-
-    Tells whether some parameter has other uses beside one that gives factors.
-    """
+def _finished(parameter: int, dense: Tensor | None) -> None:
     with _torch.without_function_modes():
-        _local.layouts = list(map(Layout.of, parameters))
-        return torch.ops.batchrules._factor.default(loss, parameters)
+        _local.run[0].finish(parameter, dense)
+
+
+library.define("_finished(int parameter, Tensor? dense) -> ()", _finished)
 
 
 def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:
     def register(make: Callable[..., list[Term]]) -> None:
-        @functools.wraps(make)
         def receive(parameter: int, *values: Any) -> None:
-            size, terms = _local.run
-            layout = _local.layouts[parameter]
-            with (
-                _torch.without_function_modes(),
-                _torch.without_transforms(),
-                arithmetic.plain(layout.device.type),
-            ):
-                if size > 1 and all(len(v) == 1 for v in values if isinstance(v, Tensor)):
-                    new: list[Term] = [
-                        Formed(assembly.formed(layout, 1, make(*values)).expand(size, -1, -1))
-                    ]
-                else:
-                    spread = lambda v: v if len(v) == size else v.expand(size, *v.shape[1:])
-                    new = make(*(spread(v) if isinstance(v, Tensor) else v for v in values))
-                terms[parameter] = assembly.condensed(
-                    layout, size, [*terms.get(parameter, ()), *new]
-                )
+            stream, copied = _local.run
+            with _torch.without_function_modes():
+                if copied:
+                    values = tuple(v.clone() if isinstance(v, Tensor) else v for v in values)
+                stream.add(parameter, make, values)
 
         library.define(f"{make.__name__}(int parameter, int first, {arguments}) -> ()", receive)
 

@@ -1,14 +1,13 @@
 """What is asked: a model, a loss and a batch. And the form in which the answer comes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from batchrules._reductions.terms import Term
 from batchrules._runner.batch import Batch, Rows
 from batchrules._runner.isolation.model import Model
+from batchrules._runner.streaming import Stream, Streaming
 from batchrules._torch import pytree
 
 
@@ -62,19 +61,25 @@ class Problem(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The outcome for some samples. Every tensor has one row for each.
+    """The outcome for some samples. Every tensor has one row for each."""
 
-    A parameter's gradient is the sum of its entry in `gradients`, if any, and of its `terms`.
-    """
-
-    gradients: list[Tensor | None]
+    gradients: list[Tensor | None]  # Empty if they have gone into the stream.
     losses: Tensor
     aux: Any = None
-    terms: Mapping[int, list[Term]] = MappingProxyType({})
+    stream: Stream | None = None
+
+    def gradients_of(self, place: int) -> Iterator[Tensor | None] | None:
+        """One sample's, if they are still at hand."""
+        if not self.stream:
+            return (None if each is None else each[place] for each in self.gradients)
+        if (last := self.stream.last) is None or place != len(self.losses) - 1:
+            return None
+        return (last[i].of_one_sample() for i in range(len(last)))
 
 
-class Consumer(Protocol):
-    factored: bool  # Whether it takes terms.
+class Storing(Protocol):
+    def add(self, rows: Rows, part: Part) -> None: ...
 
-    def add(self, rows: Rows, part: Part) -> None:
-        """Gets each sample exactly once, and nothing from a run that was discarded."""
+
+# Either gets each sample exactly once, and nothing from a run that was discarded.
+Consumer = Storing | Streaming

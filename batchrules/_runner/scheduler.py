@@ -18,6 +18,8 @@ from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop, ParameterWrite
 from batchrules._runner.probe import CARRIES, Probe
 from batchrules._runner.problem import Consumer, LossError, Part, Problem
+from batchrules._runner.streaming import Plan, Stream, Streaming
+from batchrules._runner.vectorised import Target
 from batchrules._runner.workarounds.aids import FUNCTIONS, Notes
 from batchrules._runner.workarounds.branches import Branches
 
@@ -116,9 +118,11 @@ class Job:
             raise RuntimeError(f"{self.problem.name}: {CARRIES}")
 
     def _try(self, rows: Rows, branches: Branches) -> tuple[Outcome, Notes]:
-        attempts, factored = self._memory.attempts, self._consumer.factored
+        attempts, consumer, target = self._memory.attempts, self._consumer, None
+        if isinstance(consumer, Streaming):
+            target = Target(consumer, lambda: self._is_unchecked(tuple(branches.taken)))
         known = attempts.needs.state
-        outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, factored)
+        outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, target)
         self._scheduler.undone |= attempts.needs.state - known
         return outcome, notes
 
@@ -185,8 +189,7 @@ class Job:
         self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in notes.operators})
         if notes.read_kept or branches.read_reals:
             self._start_probe()
-        # Under a bound, the sizes of the parts must not decide which branch is checked.
-        if not checked or (self.problem.bounded and path not in checked and len(checked) < _PATHS):
+        if self._is_unchecked(path):
             check = self._check = self._check or self._new_check(self.problem)
             if reason := check.fault(rows, part, self._once_more):
                 self._distrust(reason)
@@ -197,14 +200,28 @@ class Job:
                 self._scheduler.notices.add(notices.CONSTANT)
         self._add(rows, part)
 
+    def _is_unchecked(self, path: tuple[str, ...]) -> bool:
+        """Under a bound, the sizes of the parts must not decide which branch is checked."""
+        checked = self._memory.checked
+        return not checked or (
+            self.problem.bounded and path not in checked and len(checked) < _PATHS
+        )
+
     def _once_more(self, row: int) -> Part | None:
         outcome = self._try([row], Branches())[0]
         return outcome if isinstance(outcome, Part) else None
 
-    def _add(self, rows: Rows, part: Part) -> None:
+    def _add(self, rows: Rows, part: Part, narrow: bool = False) -> None:
+        consumer, stream = self._consumer, part.stream
         self._added += len(rows)
-        self._uses_parameters |= bool(part.terms) or any(g is not None for g in part.gradients)
-        self._consumer.add(rows, part)
+        self._uses_parameters |= any(each is not None for each in part.gradients)
+        if not isinstance(consumer, Streaming):
+            return consumer.add(rows, part)
+        if stream is None:  # From the loop.
+            stream = Stream(consumer, rows, Plan(narrow, {}))
+            stream.end_pass(part.gradients)
+        self._uses_parameters |= stream.uses_parameters
+        stream.commit(part.losses, part.aux)
 
     def _distrust(self, reason: str) -> None:
         """For good. Noise that samples would share is no reason to leave vmap, or to be strict."""
@@ -216,7 +233,7 @@ class Job:
 
     def _alone(self, rows: Rows) -> None:
         """One at a time. Ordinary autograd is the quicker way, but it gives no factors."""
-        memory, may_loop = self._memory, not (self._consumer.factored or self.problem.bounded)
+        memory, may_loop = self._memory, not isinstance(self._consumer, Streaming)
         for done, row in enumerate(rows):
             if memory.route is Route.LOOP or may_loop:
                 return self._loop(rows[done:], memory.cause)
@@ -229,7 +246,7 @@ class Job:
         self._start_probe()
         loop = Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
         for some, part in loop.parts(rows):
-            self._add(some, part)
+            self._add(some, part, loop.watch.seen.narrow)
         self._learn_from(loop)
         if failure:
             self._report(failure.cause(loop.functions), failure.place)
@@ -290,7 +307,7 @@ class Job:
         loop.copy_all()
         for done, row in enumerate(rows, 1):
             before = {parameter: parameter.detach().clone() for parameter in loop.changed}
-            self._add([row], loop.stack([loop.sample(row)]))
+            self._add([row], loop.stack([loop.sample(row)]), loop.watch.seen.narrow)
             self._learn_from(loop)
             if all(p in before and torch.allclose(p, before[p]) for p in loop.changed):
                 return rows[done:]

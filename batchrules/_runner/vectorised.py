@@ -4,8 +4,9 @@ The transforms are entered by hand because `torch.func.grad` keeps the graph for
 derivative, and forbids the saved-tensor hooks that activation checkpointing is made of.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,13 @@ from batchrules._runner.batch import Rows
 from batchrules._runner.isolation import interrupts, swaps
 from batchrules._runner.isolation.escapes import Escapes
 from batchrules._runner.isolation.model import is_small
-from batchrules._runner.isolation.watch import KEPT, OWN, REFUSED, Watch
+from batchrules._runner.isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
 from batchrules._runner.loop import graph_nodes, parameter_write
 from batchrules._runner.problem import Part, Problem
+from batchrules._runner.streaming import Stream, Streaming
 from batchrules._runner.workarounds import custom_functions, padding
 from batchrules._runner.workarounds.aids import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Aids, Notes
-from batchrules._runner.workarounds.branches import Branches
+from batchrules._runner.workarounds.branches import Branches, physical
 from batchrules._runner.workarounds.python_values import PythonValues
 from batchrules._runner.workarounds.scratch import OwnScratch
 from batchrules._runner.workarounds.selections import EqualSelections
@@ -45,6 +47,11 @@ def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
             torch.set_autocast_cache_enabled(caching)
 
 
+class Target(NamedTuple):
+    consumer: Streaming
+    is_checked: Callable[[], bool]  # After the forward pass: whether this run will be.
+
+
 class Run:
     """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
 
@@ -54,7 +61,7 @@ class Run:
         self._problem, self._needs, self._branches, self._kept = problem, needs, branches, kept
         self.notes, self.escapes = Notes(), Escapes()
 
-    def part(self, rows: Rows, factored: bool = False) -> Part:
+    def part(self, rows: Rows, target: Target | None = None) -> Part:
         problem, model, size = self._problem, self._problem.model, len(rows)
         outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
         originals = [*model.parameters, *outside]
@@ -64,7 +71,9 @@ class Run:
 
         with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
             self.escapes.start()
-            stack.enter_context(self._watching(inputs, [*shared.values(), *own.values()], level))
+            watch = stack.enter_context(
+                self._watching(inputs, [*shared.values(), *own.values()], level)
+            )
             leaves = (_torch.tracked(weight, grad_level).requires_grad_() for weight in weights)
             contents = {t: swaps.imitate(t, leaf) for t, leaf in zip(originals, leaves)}
             contents |= {t: _torch.tracked(copy, grad_level) for t, copy in shared.items()}
@@ -79,10 +88,12 @@ class Run:
 
             stack.enter_context(swaps.swapped(model, list(contents), list(contents.values())))
             self._enter_aids(stack, sample[0], level, grad_level)
-            terms = stack.enter_context(factors.collected(size)) if factored else {}
             with interrupts.Allowed():
                 loss, aux = problem.evaluate(sample)
-                found = self._gradients(loss, factored)
+                if target:
+                    found, stream = [], self._streamed(loss, rows, level, target, watch)
+                else:
+                    found, stream = self._gradients(loss, torch.ones_like(loss)), None
 
         losses = _torch.unbatched(loss, level, size)
         _refuse_hidden_parameters(problem, weights, losses)
@@ -90,7 +101,7 @@ class Run:
         if aux is not None:
             stacked = lambda tensor: problem.alias(_torch.unbatched(tensor, level, size))
             aux = _torch.pytree.tree_map_only(Tensor, stacked, aux)
-        return Part(gradients, problem.alias(losses), aux, terms)
+        return Part(gradients, problem.alias(losses), aux, stream)
 
     def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """Copies that the samples share, and copies with a row for each."""
@@ -101,7 +112,7 @@ class Run:
         return dict(zip(shared, swaps.copies(shared))), dict(zip(own, swaps.copies(own, size)))
 
     @contextmanager
-    def _watching(self, inputs: list[Tensor], copies: list[Tensor], level: int) -> Iterator[None]:
+    def _watching(self, inputs: list[Tensor], copies: list[Tensor], level: int) -> Iterator[Watch]:
         problem, model, notes = self._problem, self._problem.model, self.notes
         guarded = dict(model.state)
         if not problem.may_write_parameters:
@@ -111,7 +122,7 @@ class Run:
         watch = Watch(level, leaves=bool(self._needs.aids), isolates=problem.bounded)
         try:
             with watch.over([*refused, *copies, *self._kept], roles):
-                yield
+                yield watch
         finally:
             names, writes = list(guarded), dict(watch.seen.writes)
             notes.operators, notes.leaves = list(watch.seen.loops), list(watch.leaves.values())
@@ -134,17 +145,45 @@ class Run:
         if SCRATCH in aids:
             stack.enter_context(OwnScratch(batched, level, self._needs, notes))
 
-    def _gradients(self, loss: Tensor, factored: bool) -> Sequence[Tensor | None]:
-        leaves = self._problem.model.parameters
+    def _gradients(
+        self, loss: Tensor, seed: Tensor, retain: bool = False
+    ) -> Sequence[Tensor | None]:
+        leaves = tuple(self._problem.model.parameters)
         if not loss.requires_grad:
             return [None] * len(leaves)
+        return _torch.gradients(loss, leaves, self._problem.create_graph, seed, retain)
+
+    def _streamed(
+        self, loss: Tensor, rows: Rows, level: int, target: Target, watch: Watch
+    ) -> Stream:
+        plan, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
+        with unwatched():
+            stream = Stream(target.consumer, rows, plan, target.is_checked())
         # From a seed that the samples share, the gradient of a penalty is computed and held once.
-        mixed = factored and factors.divert(loss, leaves)
         self.notes.shared_seed = mixed and not self._needs.own_seeds
         seed = torch.ones_like(loss)
         if self.notes.shared_seed:
             seed = torch.ones((), dtype=loss.dtype, device=loss.device)
-        return _torch.gradients(loss, tuple(leaves), self._problem.create_graph, seed)
+        for left in reversed(range(stream.passes)):
+            with factors.sent_to(stream, self._needs.copied_factors):
+                rest = self._gradients(loss, seed, retain=left > 0)
+            if stream.was_overwritten():
+                self.notes.overwritten = True
+                raise RuntimeError("the backward pass overwrites a layer's input or gradient")
+            rest = [g if g is None else _samples_first(g, level) for g in rest]
+            with unwatched():
+                stream.end_pass(rest)
+        return stream
+
+
+def _samples_first(gradient: Tensor, level: int) -> Tensor:
+    """[B or 1, *S], inside the transforms."""
+    with unwatched():
+        if (rows := physical(gradient, level)) is not None:
+            return rows.detach()
+        while _torch.level_of(gradient) > level:
+            gradient = _torch.unwrapped(gradient)[0]
+        return gradient.detach()[None]
 
 
 def _refuse_hidden_parameters(problem: Problem, weights: list[Tensor], tensor: Tensor) -> None:

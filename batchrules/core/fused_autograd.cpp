@@ -94,6 +94,10 @@ struct FusedBackward final : autograd::Node, Diverting {
     outlets[input] = std::move(outlet);
   }
 
+  bool saves_by_hooks() const override {
+    return std::ranges::any_of(kept, &autograd::SavedVariable::has_hooks);
+  }
+
   Mask asked_for() const {
     Mask needs = 0;
     for (size_t i = 0; i < num_outputs(); ++i) needs |= Mask{task_should_compute_output(i)} << i;

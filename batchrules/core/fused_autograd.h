@@ -10,6 +10,8 @@ namespace batchrules {
 struct Diverting {
   virtual bool can_divert(size_t input) const = 0;
   virtual void divert(size_t input, Outlet outlet) = 0;
+  // Whether its inputs are saved through hooks, as in a checkpoint.
+  virtual bool saves_by_hooks() const = 0;
 
  protected:
   ~Diverting() = default;

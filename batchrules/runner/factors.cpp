@@ -97,6 +97,27 @@ bool is_view_or_cast(Node& node) {
                 SqueezeBackward2, AliasBackward0, CloneBackward0>(node);
 }
 
+// _runner/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
+void hand_over(const char* name, Stack arguments, const Tensors& tensors,
+               const Stack& options = {}) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  without_transforms([&] {
+    for (const auto& tensor : tensors) {
+      if (!tensor.defined()) {
+        arguments.emplace_back();
+        continue;
+      }
+      const Dims levels = levels_by_dim(tensor);
+      const int64_t dim = std::ranges::max_element(levels) - levels.begin();
+      const Tensor value = innermost_value(tensor).detach();
+      arguments.emplace_back(batch_levels(tensor) == 0 ? value.unsqueeze(0)
+                                                       : value.movedim(dim, 0));
+    }
+    arguments.insert(arguments.end(), options.begin(), options.end());
+    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  });
+}
+
 // Whole rows of a parameter, which a layer uses as its weight or as the transpose of that.
 struct Block {
   int64_t parameter;
@@ -104,24 +125,8 @@ struct Block {
   int64_t first;
   bool transposed;
 
-  // _runner/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
   void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
-    without_transforms([&] {
-      Stack arguments{parameter, first};
-      for (const auto& tensor : tensors) {
-        if (!tensor.defined()) {
-          arguments.emplace_back();
-          continue;
-        }
-        const Dims levels = levels_by_dim(tensor);
-        const int64_t dim = std::ranges::max_element(levels) - levels.begin();
-        const Tensor value = innermost_value(tensor).detach();
-        arguments.emplace_back(batch_levels(tensor) == 0 ? value.unsqueeze(0)
-                                                         : value.movedim(dim, 0));
-      }
-      arguments.insert(arguments.end(), options.begin(), options.end());
-      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-    });
+    hand_over(name, {parameter, first}, tensors, options);
   }
 
   // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D].
@@ -132,14 +137,30 @@ struct Block {
 
 using Listener = std::function<void(const Tensor& grad)>;
 
+void stand_before(Node& node, const Edge& edge) {
+  const auto& metadata = edge.function->input_metadata(edge.input_nr);
+  node.add_input_metadata(metadata.options(), metadata.shape_as_dim_vector(), false, false,
+                          metadata.grad_dtype());
+  node.add_next_edge(edge);
+}
+
+// Stands before a parameter. All its uses lead here, so the engine runs this after the last.
+struct Sink final : Node {
+  Sink(const Edge& leaf, int64_t parameter) : parameter(parameter) { stand_before(*this, leaf); }
+
+  Tensors apply(Tensors&& grads) override {
+    hand_over("batchrules::_finished", {parameter}, grads);
+    return Tensors(1);
+  }
+
+  const int64_t parameter;
+};
+
 // Stands before one of PyTorch's nodes, and hears the gradient of its output. Its other edges lead
 // to the parameters, so that the engine runs it even where the node has nothing left to do.
 struct Tap final : Node {
   Tap(const Edge& edge, std::vector<std::pair<Edge, Listener>> outlets) {
-    const auto& metadata = edge.function->input_metadata(edge.input_nr);
-    add_input_metadata(metadata.options(), metadata.shape_as_dim_vector(), false, false,
-                       metadata.grad_dtype());
-    add_next_edge(edge);
+    stand_before(*this, edge);
     for (auto& [leaf, listener] : outlets) {
       add_next_edge(leaf);
       listeners.push_back(std::move(listener));
@@ -157,20 +178,38 @@ struct Tap final : Node {
   std::vector<Listener> listeners;
 };
 
-// A checkpoint gives out a saved tensor only once, so it is saved anew for the node itself.
-Tensor peek(autograd::SavedVariable& saved, const NodePtr<>& owner = nullptr) {
+// Gives a node its checkpoint's handle back, so that a second pass does not hold the tensor.
+struct Restore final : autograd::FunctionPostHook {
+  Restore(autograd::SavedVariable& place, autograd::SavedVariable handle)
+      : place(place), handle(std::move(handle)) {}
+
+  Tensors operator()(const Tensors& results, const Tensors&) override {
+    if (handle) place = *std::exchange(handle, std::nullopt);
+    return results;
+  }
+
+  autograd::SavedVariable& place;
+  std::optional<autograd::SavedVariable> handle;
+};
+
+// A checkpoint gives out a saved tensor once in a pass, so it is saved anew for the node itself.
+Tensor peek(Node& node, autograd::SavedVariable& saved, const NodePtr<>& owner = nullptr) {
   const Tensor tensor = saved.unpack(owner);
-  saved = autograd::SavedVariable(tensor, /*is_output=*/false);
+  if (!saved.has_hooks()) return tensor;
+  node.add_post_hook(std::make_unique<Restore>(
+      saved, std::exchange(saved, autograd::SavedVariable(tensor, /*is_output=*/false))));
   return tensor;
 }
 
 class Rewiring {
  public:
-  explicit Rewiring(at::TensorList parameters) {
+  explicit Rewiring(at::TensorList parameters) : recomputed_tokens(parameters.size()) {
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (!parameters[i].is_floating_point() || parameters[i].dim() < 2) continue;
       const auto accumulator = autograd::impl::try_get_grad_accumulator(parameters[i]);
-      if (accumulator && !has_hooks(*accumulator)) leaves_[accumulator.get()] = i;
+      if (!accumulator || has_hooks(*accumulator)) continue;
+      sinks_[accumulator.get()] = make_node<Sink>(Edge(accumulator, 0), i);
+      if (parameters[i].is_floating_point() && parameters[i].dim() > 1)
+        leaves_[accumulator.get()] = i;
     }
   }
 
@@ -192,10 +231,24 @@ class Rewiring {
         if (place->second) edge = Edge(place->second, 0);
       }
     }
+    taps.try_emplace(root.get());
+    for (const auto& [node, tap] : taps) {
+      if (!sinks_.contains(node)) lead_to_sinks(*node);
+      if (tap) lead_to_sinks(*tap);
+    }
     return std::ranges::any_of(factored_, [&](Node* leaf) { return uses_[leaf] > 1; });
   }
 
+  Dims recomputed_tokens;  // By parameter.
+
  private:
+  void lead_to_sinks(Node& node) const {
+    for (Edge& edge : node.next_edges()) {
+      const auto sink = sinks_.find(edge.function.get());
+      if (sink != sinks_.end()) edge = Edge(sink->second, 0);
+    }
+  }
+
   std::optional<View> view_at(const Edge& edge) const {
     if (!edge.function) return std::nullopt;
     Node& node = *edge.function;
@@ -288,12 +341,20 @@ class Rewiring {
            c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(metadata.shape_as_dim_vector())) == 0;
   }
 
+  // A plain step does not hold this use's input. It has a token for each row of its output.
+  void note_recomputed(const Block& block, Node& node, int64_t features) {
+    Dims sizes = C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()).vec();
+    sizes[c10::maybe_wrap_dim(features, std::ssize(sizes))] = 1;
+    recomputed_tokens[block.parameter] += c10::multiply_integers(sizes);
+  }
+
   void divert(Diverting& fused, Node& node) {
     for (size_t input = 0; input < node.num_outputs(); ++input) {
       const auto block = fused.can_divert(input) ? matrix_at(node.next_edge(input)) : std::nullopt;
       if (!block) continue;
       cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
       factored_.insert(block->leaf.function.get());
+      if (fused.saves_by_hooks()) note_recomputed(*block, node, -1);
       fused.divert(input, [block](const Tensor& left, const Tensor& right) {
         block->emit_outer(left, right);
       });
@@ -303,19 +364,22 @@ class Rewiring {
   // a b, where a is input `first` of the node and b the next.
   void product(Node& node, size_t first, autograd::SavedVariable& a, autograd::SavedVariable& b) {
     if (const auto block = matrix_at(node.next_edge(first))) {
-      cut(node, first, *block,
-          [block, &b](const Tensor& grad) { block->emit_outer(grad.mT(), peek(b).mT()); });
+      if (b.has_hooks()) note_recomputed(*block, node, -2);
+      cut(node, first, *block, [block, &node, &b](const Tensor& grad) {
+        block->emit_outer(grad.mT(), peek(node, b).mT());
+      });
     }
     if (const auto block = matrix_at(node.next_edge(first + 1))) {
+      if (a.has_hooks()) note_recomputed(*block, node, -1);
       cut(node, first + 1, *block,
-          [block, &a](const Tensor& grad) { block->emit_outer(peek(a), grad); });
+          [block, &node, &a](const Tensor& grad) { block->emit_outer(peek(node, a), grad); });
     }
   }
 
   void matrix_times_vector(nodes::MvBackward0& node) {
     if (const auto block = matrix_at(node.next_edge(0))) {
       cut(node, 0, *block,
-          [block, &node](const Tensor& grad) { block->emit_outer(grad, peek(node.vec_)); });
+          [block, &node](const Tensor& grad) { block->emit_outer(grad, peek(node, node.vec_)); });
     }
   }
 
@@ -326,8 +390,9 @@ class Rewiring {
                         fixed(node.padding),         fixed(node.dilation),
                         fixed(node.output_padding),  node.transposed,
                         node.groups.expect_int()};
+    if (node.input_.has_hooks()) note_recomputed(*block, node, 1);
     cut(node, 1, *block, [=, &node](const Tensor& grad) {
-      block->emit("batchrules::_convolution", {grad, peek(node.input_)}, options);
+      block->emit("batchrules::_convolution", {grad, peek(node, node.input_)}, options);
     });
   }
 
@@ -335,7 +400,7 @@ class Rewiring {
     const auto block = filters_at(node.next_edge(0));
     if (!block) return;
     cut(node, 0, *block, [block, &node](const Tensor& grad) {
-      block->emit("batchrules::_lookup", {grad, peek(node.indices_)},
+      block->emit("batchrules::_lookup", {grad, peek(node, node.indices_)},
                   {node.padding_idx.expect_int(), node.scale_grad_by_freq});
     });
   }
@@ -344,29 +409,32 @@ class Rewiring {
     const auto block = filters_at(node.next_edge(0));
     if (!block) return;
     cut(node, 0, *block, [block, &node, owner](const Tensor& grad) {
-      block->emit(
-          "batchrules::_bags",
-          {grad, peek(node.indices_), peek(node.offsets_), peek(node.per_sample_weights_),
-           peek(node.result1_, owner), peek(node.result2_, owner), peek(node.result3_, owner)},
-          {node.mode, node.padding_idx, node.scale_grad_by_freq});
+      block->emit("batchrules::_bags",
+                  {grad, peek(node, node.indices_), peek(node, node.offsets_),
+                   peek(node, node.per_sample_weights_), peek(node, node.result1_, owner),
+                   peek(node, node.result2_, owner), peek(node, node.result3_, owner)},
+                  {node.mode, node.padding_idx, node.scale_grad_by_freq});
     });
   }
 
   std::unordered_map<Node*, int64_t> leaves_, uses_;
+  std::unordered_map<Node*, NodePtr<>> sinks_;
   std::unordered_set<Node*> factored_;
   std::vector<std::pair<Edge, Listener>> outlets_;  // Of the node at hand.
   autograd::edge_list cut_;  // They stay alive until the end, so that no address is used twice.
 };
 
-bool factor(const Tensor& loss, at::TensorList parameters) {
-  return loss.grad_fn() && Rewiring(parameters).run(loss.grad_fn());
+std::tuple<bool, Dims> factor(const Tensor& loss, at::TensorList parameters) {
+  Rewiring rewiring(parameters);
+  const bool mixed = loss.grad_fn() && rewiring.run(loss.grad_fn());
+  return {mixed, rewiring.recomputed_tokens};
 }
 
 }  // namespace
 
 // In front of the transforms, where the tensors still have this level's graph.
 TORCH_LIBRARY_FRAGMENT(batchrules, library) {
-  library.def("_factor(Tensor loss, Tensor[] parameters) -> bool");
+  library.def("_factor(Tensor loss, Tensor[] parameters) -> (bool, int[])");
   library.impl("_factor", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, factor);
 }
 

@@ -18,6 +18,7 @@ from batchrules._runner.isolation import draws
 # earlier run has left it behind, and a read is reported.
 NOTED, REFUSED, OWN, KEPT = "nrok"
 
+_KEY = "TESTING_ONLY_GenericMode"
 _local = threading.local()
 
 
@@ -66,6 +67,13 @@ class Watch:
         return Seen(**json.loads(self._library.batchrules_watch_report()))
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own work on plain tensors, in the middle of a run."""
+    with _torch.without_function_modes(), _torch.without_transforms(), _torch.without_key(_KEY):
+        yield
+
+
 def _met_generator(generator: Any) -> None:
     key = _torch.address_of(generator)
     if key not in _local.watch.generators:
@@ -78,4 +86,4 @@ def _met_leaf(leaf: Tensor) -> None:
 
 library.define("_met_generator(Generator generator) -> ()", _met_generator)
 library.define("_met_leaf(Tensor leaf) -> ()", _met_leaf)
-_torch.teach_higher_order_operators("TESTING_ONLY_GenericMode")
+_torch.teach_higher_order_operators(_KEY)

@@ -28,6 +28,7 @@ class Notes:
     read_kept: bool = False  # Whether it read a sample's tensor that the last run had left behind.
     place: Any = None  # Where real numbers that differ by sample have ended it.
     shared_seed: bool = False  # Whether its backward pass began with one tensor for all samples.
+    overwritten: bool = False  # Whether that wrote to a factor after handing it over.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Aids:
     inputs: bool = False  # A run gets a copy of its rows of the batch.
     leaves: tuple[TensorWeakRef, ...] = ()  # The loss may differentiate by these.
     own_seeds: bool = False  # A backward formula writes each sample's values into its gradient.
+    copied_factors: bool = False
 
     def with_leaves(self, leaves: list[Tensor]) -> "Aids":
         known = [ref for ref in self.leaves if ref() is not None]
@@ -55,6 +57,7 @@ class Aids:
                 state=self.state | notes.state,
                 inputs=self.inputs or notes.inputs,
                 own_seeds=self.own_seeds or notes.shared_seed,
+                copied_factors=self.copied_factors or notes.overwritten,
             ),
             replace(self, aids=frozenset(ALL_AIDS)),
             replace(self, own_state=bool(self.state)),
