@@ -21,12 +21,15 @@ from batchrules._reductions.terms import Outer
 class Hashes(NamedTuple):
     row_buckets: Tensor  # [R]
     row_signs: Tensor
-    column_buckets: Tensor  # [C]. They are consecutive, in runs of k.
-    column_signs: Tensor
-    column_starts: Tensor  # The first bucket of each run.
+    column_signs: Tensor  # [C]
+    column_starts: Tensor  # The first bucket of each run of k columns. Theirs are consecutive.
+
+    def column_buckets(self, dim: int) -> Tensor:
+        places = torch.arange(len(self.column_signs), device=self.column_signs.device)
+        return (self.column_starts[places // dim] + places) % dim
 
 
-_CACHE_BYTES = 2**26  # A model of seven billion weights needs half of this.
+_CACHE_BYTES = 2**26  # A model of seven billion weights needs a third of this.
 _cache: dict[tuple[str, Layout, int, int], Hashes] = {}  # The oldest first.
 
 
@@ -61,9 +64,7 @@ def _hashes_of(name: str, layout: Layout, dim: int, seed: int) -> Hashes:
         lowest = torch.frombuffer(bytearray(stream[::8]), dtype=torch.uint8)
         signs = 1 - 2 * (lowest & 1).to(layout.device, layout.wide, non_blocking=True)
         starts = indices([(word(n) >> 1) % dim for n in range(rows, rows + columns, dim)])
-        places = torch.arange(columns, device=layout.device)
-        runs = (starts[places // dim] + places) % dim
-        return Hashes(indices(buckets), signs[:rows], runs, signs[rows:], starts)
+        return Hashes(indices(buckets), signs[:rows], signs[rows:], starts)
 
 
 def project(gradients: Mapping[str, Gradient], dim: int, seed: int, dtype: torch.dtype) -> Tensor:
@@ -122,9 +123,10 @@ def _add_rows(
             rings, values, buckets, signs, hashes.column_starts, hashes.column_signs
         )
         return
+    columns = hashes.column_buckets(rings.shape[1])
     step = max(1, linear.tile_size(gradient) // (len(rings) * values.shape[2]))
     for some, starts, flips in zip(*(each.split(step, 1) for each in (values, buckets, signs))):
-        places = (starts[:, :, None] + hashes.column_buckets) % rings.shape[1]
+        places = (starts[:, :, None] + columns) % rings.shape[1]
         signed = some * (flips[:, :, None] * hashes.column_signs)
         rings.scatter_add_(1, places.flatten(1).expand(len(rings), -1), signed.flatten(1))
 
@@ -150,6 +152,7 @@ def _add_convolved(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hash
 def _add_transformed(rings: Tensor, block: Outer, gradient: Gradient, hashes: Hashes) -> None:
     """The convolution as a product of spectra."""
     dim, rows = rings.shape[1], slice(block.first, block.end)
+    columns = hashes.column_buckets(dim)
 
     def spectrum(factor: Tensor, buckets: Tensor, signs: Tensor) -> Tensor:
         sketch = factor.new_zeros(*factor.shape[:2], dim)
@@ -160,5 +163,5 @@ def _add_transformed(rings: Tensor, block: Outer, gradient: Gradient, hashes: Ha
         samples = slice(start, start + step)
         left, right = block.of(samples).factors(rings.dtype)
         terms = spectrum(left, hashes.row_buckets[rows], hashes.row_signs[rows])
-        terms *= spectrum(right, hashes.column_buckets, hashes.column_signs)
+        terms *= spectrum(right, columns, hashes.column_signs)
         rings[samples] += torch.fft.irfft(terms.sum(1), dim)
