@@ -5,15 +5,33 @@ one line. A person who wrote several lines, or a secret that stands in several, 
 The number of lines and the printed training loss are not private.
 """
 
-from language_model import DEVICE, FineTuning, options
-from tqdm import tqdm
+import tempfile
+
+import language_model
+import torch
+from torch import Tensor
+from transformers import TrainingArguments
+
+from batchrules.transformers import PrivateTrainer
+
+
+def padded(records: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+    """No mask is needed, since a token sees only those before it."""
+    rows = [torch.tensor(record["input_ids"]) for record in records]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
+
 
 if __name__ == "__main__":
-    run = FineTuning(options(__doc__))
-    bar = tqdm(run.batches(), total=run.steps, unit="step", leave=False, disable=None)
-    for batch in bar:
-        losses = run.add(**{name: tensor.to(DEVICE) for name, tensor in batch.items()})
-        run.optimizer.step()  # An empty batch too: it adds noise, and counts.
-        if len(losses):
-            bar.set_postfix(loss=run.losses[-1])
-    run.finish()
+    arguments = language_model.options(__doc__)
+    model, tokenizer, records = language_model.load(arguments)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = PrivateTrainer(
+            model,
+            TrainingArguments(**language_model.settings(arguments, folder)),
+            train_dataset=records,
+            data_collator=padded,
+            processing_class=tokenizer,
+            **language_model.guarantee(arguments),
+        )
+        language_model.fine_tune(trainer, tokenizer, arguments)

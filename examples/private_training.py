@@ -1,17 +1,20 @@
 """Private training (DP-SGD) of a GRU, which Opacus alone refuses. The unit of privacy is an image.
 
-batchrules gives the sum of the clipped gradients. Opacus samples, adds noise and accounts for it.
+The engine samples, adds noise and accounts for it. clipped_grad takes the place of backward().
 """
 
 import argparse
+import itertools
 
 import digits
 import privacy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
+
+from batchrules.opacus import PrivacyEngine
 
 
 class Reader(nn.Module):
@@ -32,9 +35,8 @@ def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 
 def options(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    privacy.add_options(parser, steps=200, batch=150, noise=2.0)
     parser.add_argument("--save", help="write the trained weights to this file")
-    return parser.parse_args()
+    return privacy.parse(parser, steps=200, batch=150, noise=2.0)
 
 
 def train(arguments: argparse.Namespace, device: str = "cpu", rank: int | None = None) -> None:
@@ -43,17 +45,29 @@ def train(arguments: argparse.Namespace, device: str = "cpu", rank: int | None =
     torch.manual_seed(0)  # For the first weights, which need not be secret.
     model = Reader().to(device)
     wrapped = model if rank is None else nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    run = privacy.Run(arguments, wrapped, loss, optimizer, TensorDataset(*data))
+    sampling, noise = privacy.generators(arguments.seed)
+    engine = PrivacyEngine(accountant="rdp")
+    _, optimizer, loader = engine.make_private(
+        module=wrapped,
+        optimizer=torch.optim.SGD(model.parameters(), lr=1.0),
+        data_loader=DataLoader(TensorDataset(*data), generator=sampling),
+        sample_rate=min(arguments.batch / len(data[0]), 1),
+        noise_multiplier=arguments.noise,
+        max_grad_norm=privacy.MAX_NORM,
+        noise_generator=noise,
+    )
+    clipped = optimizer.clipped_grad(model, loss)
 
-    bar = tqdm(run.batches(), total=run.steps, leave=False, disable=True if rank else None)
-    for images, labels in bar:
-        run.add(images.to(device), labels.to(device))
-        run.optimizer.step()
+    steps = arguments.steps
+    batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps)
+    for images, labels in tqdm(batches, total=steps, leave=False, disable=True if rank else None):
+        optimizer.zero_grad()
+        optimizer.accumulate(clipped(images.to(device), labels.to(device)))
+        optimizer.step()  # An empty batch too: it adds noise, and counts.
 
     if not rank:
         accuracy = digits.accuracy(model(test[0].to(device)).cpu(), test[1])
-        print(f"accuracy {accuracy:.1%}, {run.spent()}")
+        print(f"accuracy {accuracy:.1%}, {privacy.spent(engine.get_epsilon(privacy.DELTA), steps)}")
         if arguments.save:
             torch.save(model.state_dict(), arguments.save)
 

@@ -11,7 +11,9 @@ from batchrules import clipped_grad
 pytest.importorskip("opacus")
 from batchrules.opacus import PrivacyEngine
 
-QUIET = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Optimal order")
+QUIET = pytest.mark.filterwarnings(
+    "ignore:Secure RNG", "ignore:Optimal order", "ignore:step. no batch"
+)
 
 
 def total(model, x):

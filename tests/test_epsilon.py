@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from batchrules import clipped_grad
 
-pytestmark = QUIET
+pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*the loss is the same")]
 memory = pytest.importorskip("opacus.utils.batch_memory_manager")
 
 
@@ -160,6 +160,11 @@ def test_the_clipped_rows_must_be_the_records(change, poisson_sampling):
     assert not run.engine.accountant.history
 
 
+def test_batches_of_another_loader_are_pointed_out():
+    with pytest.warns(UserWarning, match="the loader that make_private returned"):
+        private(counter(), torch.eye(16)).step(torch.eye(16))
+
+
 @pytest.mark.parametrize("ahead", [False, True])
 def test_a_batch_that_was_left_half_done_is_dropped(ahead):
     run = private(counter(), torch.eye(16))
@@ -226,6 +231,13 @@ def test_an_empty_batch_keeps_its_container(name):
     assert not run.step(empty, clipped=clipped).any() and len(run.engine.accountant) == 1
 
 
+def test_an_empty_batch_of_packed_sequences():
+    model = nn.GRU(2, 2)
+    run = private(model, DataLoader(torch.randn(4, 3, 2), collate_fn=nn.utils.rnn.pack_sequence))
+    clipped = clipped_grad(model, lambda model, x: model(x)[1].sum(), 1.0)
+    assert not run.step(run.loader.collate_fn([]), clipped=clipped).any()
+
+
 def test_an_empty_batch_holds_no_text():
     run = private(counter(), DataLoader([("secret", 1), ("other", 2)]))
     texts, labels = run.loader.collate_fn([])
@@ -236,11 +248,18 @@ def quantiser():
     return pytest.importorskip("torch.ao.quantization").FakeQuantize()
 
 
+def own_statistics():
+    layer = nn.Identity()
+    layer.momentum, layer.running_var = 0.1, nn.Buffer(torch.ones(2))
+    return layer
+
+
 @pytest.mark.parametrize(
     ("layer", "freeze", "remedy"),
     [
         (lambda: nn.BatchNorm1d(2), nn.Module.eval, "GroupNorm"),
         (lambda: nn.InstanceNorm1d(2, track_running_stats=True), nn.Module.eval, "GroupNorm"),
+        (own_statistics, nn.Module.eval, "eval mode"),
         (quantiser, lambda layer: layer.disable_observer(), "public data"),
     ],
 )

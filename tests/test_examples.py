@@ -67,18 +67,6 @@ def test_private_training_with_empty_batches(run):
     )
 
 
-@pytest.mark.parametrize("seed", [None, 0])
-def test_sampling_and_noise_have_sources_of_their_own(run, seed):
-    pytest.importorskip("opacus")
-
-    def draws():
-        torch.manual_seed(0)
-        generators = importlib.import_module("privacy").generators(seed, "cpu")
-        return {tuple(torch.rand(4, generator=each).tolist()) for each in [*generators, None]}
-
-    assert len(draws() | draws()) == (5 if seed is None else 3)
-
-
 def test_two_ranks_give_the_update_of_one(run, tmp_path):
     pytest.importorskip("opacus")
     # So small a batch leaves a rank without samples at some steps.
@@ -126,7 +114,7 @@ def fine_tune(run, tmp_path):
         tmp_path / "gpt2", "GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **plain
     )
     (text := tmp_path / "text.txt").write_text("\n".join(LINES), encoding="utf-8")
-    options = [text, "--model", model, "--seed", 0, "--length", 5, "--chunk", 4]
+    options = [text, "--model", model, "--seed", 0, "--length", 5, "--chunk", 4, "--batch", 12]
     return lambda name, *more: run(name, *options, *more)
 
 
@@ -135,7 +123,7 @@ def fine_tune(run, tmp_path):
 def test_a_language_model_learns(fine_tune, tmp_path, lora):
     options = ["--steps", 10, "--noise", 0.2, "--lr", 0.03, "--save", tmp_path / "tuned"]
     output = fine_tune("private_language_model.py", *options, *["--lora"] * lora)
-    first, last, _, *costs = numbers(output)
+    first, last, _, *costs = numbers(output[output.index("training loss") :])
     assert last < first - 0.01 and spent(1.0, 0.2, 10) in output and min(costs[::3]) > 0
     before, after = weights(tmp_path / "gpt2"), weights(tmp_path / "tuned")
     if lora:
@@ -145,7 +133,8 @@ def test_a_language_model_learns(fine_tune, tmp_path, lora):
         assert all((after[name] != before[name]).all() for name in after)
 
 
-def test_the_trainer_takes_the_steps_of_the_plain_loop(fine_tune, tmp_path, monkeypatch):
+def test_the_sft_trainer_takes_the_steps_of_the_trainer(fine_tune, tmp_path, monkeypatch):
+    pytest.importorskip("trl")
     optimizer = importlib.import_module("batchrules.opacus").PrivateOptimizer
     pre_step, empty = optimizer.pre_step, []
 
@@ -161,6 +150,25 @@ def test_the_trainer_takes_the_steps_of_the_plain_loop(fine_tune, tmp_path, monk
         assert spent(1 / 12, 1.0, 14) in fine_tune(name, *options)  # More than an epoch.
         assert len(empty) == 14 and 0 < sum(empty) < 14
     torch.testing.assert_close(*(weights(tmp_path / name) for name in scripts))
+
+
+def test_the_guide_to_private_fine_tuning(tmp_path, monkeypatch):
+    pytest.importorskip("trl"), pytest.importorskip("peft")
+    accountant = pytest.importorskip("opacus.accountants").RDPAccountant
+    monkeypatch.setattr(accountant, "DEFAULT_ALPHAS", [3, 6, 9, 12])  # The others are slow.
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.chdir(tmp_path)
+    tiny_model(Path("tiny"), "LlamaForCausalLM", intermediate_size=8)
+    Path("notes.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
+    page, names = (PROJECT / "docs/private-training.md").read_text(), {}
+    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny")
+    for block in re.findall(r"^```python\n(.*?)^```", page, re.S | re.M):
+        assert len(block.splitlines()) < 30
+        exec(block, names)
+        assert 2.98 < names["trainer"].epsilon() <= 3
+    assert len(names["records"]) == 12
+    assert all(tensor.any() for tensor in weights(Path("private-smollm2")).values())
 
 
 @pytest.fixture

@@ -41,6 +41,9 @@ def test_an_opacus_script_moves_with_five_lines():
     torch.testing.assert_close(ours["model"].state_dict(), theirs["model"].state_dict())
     assert ours["epsilon"] == theirs["epsilon"] > 0
 
+    page = run("".join(blocks("opacus.md")), **ours)
+    assert page["optimizer"].state_dict()["privacy"]["history"] == [(1.5, 0.25, 8)]
+
 
 @pytest.fixture
 def classifier():

@@ -19,7 +19,10 @@ from opacus.utils.batch_memory_manager import wrap_data_loader  # noqa: E402
 from batchrules.opacus import PrivacyEngine, entropy_generator  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order"
+    "ignore:Secure RNG",
+    "ignore:Full backward hook",
+    "ignore:Optimal order",
+    "ignore:step. no batch",
 )
 BOUND = 0.7
 

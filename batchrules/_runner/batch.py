@@ -91,6 +91,9 @@ class Batch:
             self._paths.append(path)
             return lambda tensors: tensors[index]
         if isinstance(value, PackedSequence):
+            if not len(value.batch_sizes):  # An empty Poisson batch, which cannot be padded.
+                data = self._scan(value.data, path)
+                return lambda tensors: _packed(data(tensors)[:, None], torch.ones(len(tensors[0])))
             padded = self._scan(pad_packed_sequence(value, batch_first=True), path)
             return lambda tensors: _packed(*padded(tensors))
         if _is_plain(value):

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
-from batchrules._runner.isolation.model import Model
 from batchrules.opacus import _loader
 from batchrules.opacus._feedback import AdaptiveBound
 from batchrules.opacus._layers import StatefulLayers
@@ -115,7 +114,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
 
         private = PrivateOptimizer(
             optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer,
-            accountant=self.accountant,
+            engine=self,
             draws=draws,
             layers=layers,
             clipping=clipping,
@@ -175,6 +174,14 @@ class PrivacyEngine(opacus.PrivacyEngine):
             return math.inf
         return float(super().get_epsilon(delta))
 
+    def resume(self, history: Sequence[tuple[float, float, int]]) -> None:
+        """Takes over a saved `accountant.history`, unless its own has more steps.
+
+        Going back to an earlier checkpoint takes back none of the epsilon that has been spent.
+        """
+        histories = self.accountant.history, [tuple(entry) for entry in history]
+        self.accountant.history = max(histories, key=lambda each: sum(n for *_, n in each))
+
     def _note_dataset(self, dataset: Any) -> None:
         if self.dataset is None:  # type: ignore[has-type]
             self.dataset = dataset
@@ -197,7 +204,7 @@ def _adaptive(clipping: str, settings: dict[str, float]) -> AdaptiveBound | None
 
 
 def _checked(module: nn.Module, optimizer: torch.optim.Optimizer) -> StatefulLayers:
-    if Model(module, "make_private").has_opacus_hooks():
+    if any(vars(layer).get("autograd_grad_sample_hooks") for layer in module.modules()):
         raise ValueError(
             "make_private: the model carries Opacus's hooks. Pass it as it was before, as "
             "to_standard_module() gives it."
@@ -205,6 +212,8 @@ def _checked(module: nn.Module, optimizer: torch.optim.Optimizer) -> StatefulLay
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if not held <= set(module.parameters()):
         raise ValueError("make_private: the optimizer has parameters that are not the module's")
+    if not any(parameter.requires_grad for parameter in held):
+        raise ValueError("make_private: none of the optimizer's parameters requires grad")
     layers = StatefulLayers(module)
     layers.check("make_private")
     return layers

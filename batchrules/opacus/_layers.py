@@ -28,19 +28,26 @@ class StatefulLayers:
                 observer = getattr(layer, "activation_post_process", layer)
                 if hasattr(observer, "min_val") and not path.endswith("weight_fake_quant"):
                     self._layers[path] = layer
-            elif hasattr(layer, "track_running_stats") or _is_observer(layer):
+            elif _has_statistics(layer) or _is_observer(layer):
                 self._layers[path] = layer
 
     def check(self, caller: str) -> None:
         for path, layer in self._layers.items():
-            if hasattr(layer, "track_running_stats"):
-                fault = layer.training and layer.track_running_stats and _STATISTICS
+            if _has_statistics(layer):
+                tracks = getattr(layer, "track_running_stats", True)
+                fault = layer.training and tracks and _STATISTICS
             else:
                 enabled = getattr(layer, "static_enabled", getattr(layer, "observer_enabled", True))
                 fault = bool(enabled) and _OBSERVER
             if fault:
                 name = f"the layer {path}" if path else "the model"
                 raise ValueError(f"{caller}: {name}, a {type(layer).__name__}, {fault}")
+
+
+def _has_statistics(layer: nn.Module) -> bool:
+    """Those of other libraries too. A frozen copy of a batch norm has no momentum."""
+    buffers = (name for name, _ in layer.named_buffers(recurse=False))
+    return hasattr(layer, "momentum") and any(name.startswith("running_") for name in buffers)
 
 
 def _is_observer(layer: nn.Module) -> bool:

@@ -147,9 +147,9 @@ def _rows(sampler: Any) -> Sequence[Any] | None:
     rows = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else sampler
     if not isinstance(rows, Sequence | Tensor | numpy.ndarray):
         return None
-    indices = numpy.asarray(rows)
-    if indices.ndim != 1:
+    if len(rows) and numpy.ndim(rows[0]):  # Whole batches.
         return None
+    indices = numpy.asarray(rows)
     if len(numpy.unique(indices)) < len(indices):
         raise ValueError("make_private: the loader's sampler lists a row twice. List each once.")
     return indices.tolist()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from opacus.accountants import IAccountant
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -45,7 +44,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         self,
         optimizer: torch.optim.Optimizer,
         *,
-        accountant: IAccountant,
+        engine: Any,
         draws: Draws,
         layers: StatefulLayers,
         clipping: str,
@@ -62,7 +61,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         if adaptive:
             adaptive.noise_multiplier(self.noise_multiplier)
         self.rank, self.world_size = draws.rank, draws.ranks
-        self._accountant, self._draws, self._layers = accountant, draws, layers
+        self._engine, self._draws, self._layers = engine, draws, layers
         self._normalize, self._adaptive = clipping == "automatic", adaptive
         self._exchanges, self._known_equal = exchanges, known_equal or draws.ranks == 1
         self._batch, self._scaling = OpenBatch(draws), _Scaling()
@@ -98,7 +97,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         if self._normalize:
             options.setdefault("normalize", True)
         with _clipping.training_only(model, self.params):
-            inner: Any = clipped_grad(model, scaled if scaler else loss, bound(), **options)
+            inner = clipped_grad(model, scaled if scaler else loss, bound(), **options)
 
         def clipped(*args: Any, **kwargs: Any) -> ClippedGradients:
             if scaler and (not self._batch.is_begun or self._is_done):
@@ -118,7 +117,8 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
             self._layers.check("accumulate")
         parameters = self.params
         self._batch.add(result, parameters)
-        # A GradScaler needs a .grad to look at, and lowers its scale if that is not finite.
+        # A GradScaler needs a .grad to look at, and lowers its scale if that is not finite. That
+        # comes a step late, so the scale falls once more than it must.
         overflows, smallest = self._scaling.overflows, min(parameters, key=torch.numel)
         lower = overflows.too_many and not (self._draws.skips and self._draws.skips[0])
         smallest.grad = torch.full_like(smallest, math.inf if lower else 0)
@@ -208,10 +208,10 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
             return self._scaling.scale
         if not self.is_in_scalers_step():
             return None
-        if self.grad_scale is None:
+        if self.grad_scale is None or self.max_grad_norm is None:
             raise ValueError(
-                "step: scaler.unscale_() cannot reach the clipped sum. Remove that call, or use "
-                "optimizer.clipped_grad(model, loss, scaler=scaler)."
+                "step: a GradScaler needs a max_grad_norm in make_private, and its unscale_() "
+                "cannot reach the clipped sum. Use optimizer.clipped_grad(..., scaler=scaler)."
             )
         return float(self.grad_scale)
 
@@ -219,6 +219,12 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         bound = self._batch.bound / (scale or 1.0)
         if self.max_grad_norm is None or math.isclose(bound, self.max_grad_norm, rel_tol=1e-5):
             return
+        if (
+            self._by_layer
+            and bound < self.max_grad_norm
+            and (scale is None or self._scaling.scaler)
+        ):
+            return  # Layers that are frozen count for nothing.
         text = f"step: the gradients were clipped to {bound}, not to {self.max_grad_norm}."
         if scale is not None:
             raise ValueError(
@@ -259,16 +265,14 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With the accountant's history, so that any framework's checkpoint keeps epsilon."""
-        history = [(float(noise), float(rate), n) for noise, rate, n in self._accountant.history]
+        history = [(float(noise), rate, n) for noise, rate, n in self._engine.accountant.history]
         bound = {"max_grad_norm": float(self.max_grad_norm)} if self._adaptive else {}
         return {**super().state_dict(), "privacy": {"history": history, **bound}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Going back to an earlier state takes back none of the epsilon that has been spent."""
         state_dict = dict(state_dict)
         saved = state_dict.pop("privacy", {})
         super().load_state_dict(state_dict)
-        histories = self._accountant.history, list(saved.get("history", ()))
-        self._accountant.history = max(histories, key=lambda each: sum(n for *_, n in each))
+        self._engine.resume(saved.get("history", ()))
         if self._adaptive:
             self.max_grad_norm = saved.get("max_grad_norm", self.max_grad_norm)

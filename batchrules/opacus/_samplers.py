@@ -1,5 +1,6 @@
 """The batch samplers of a private loader. They tell the optimizer what they have drawn."""
 
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -36,6 +37,12 @@ class Draws:
 
     def claim(self, clipped: int) -> None:
         """Refuses a batch of another size than any that was drawn."""
+        if self.poisson and not self.passes:
+            warnings.warn(
+                "step: no batch has been drawn from the loader that make_private returned. "
+                "Epsilon holds only for its batches.",
+                stacklevel=5,
+            )
         if self._sizes[clipped]:
             self._sizes -= Counter([clipped])
         elif self._running and self._sizes:

@@ -1,0 +1,40 @@
+"""Private training through Lightning, Accelerate and the Trainer, on one rank and on two."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import private_recipes
+import pytest
+from private import QUIET
+
+pytestmark = [QUIET, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
+
+
+def test_lightning(tmp_path, monkeypatch):
+    pytest.importorskip("pytorch_lightning")
+    monkeypatch.chdir(tmp_path)
+    private_recipes.lightning()
+
+
+def test_accelerate(tmp_path, monkeypatch):
+    state = pytest.importorskip("accelerate.state")
+    state.AcceleratorState._reset_state(reset_partial_state=True)  # A Trainer leaves its own.
+    monkeypatch.chdir(tmp_path)
+    private_recipes.accelerate()
+
+
+def test_two_ranks(tmp_path):
+    for name in ("pytorch_lightning", "accelerate", "transformers"):
+        pytest.importorskip(name)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    subprocess.run(
+        [*torchrun, private_recipes.__file__, tmp_path],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+        timeout=600,
+    )
