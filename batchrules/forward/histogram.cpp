@@ -25,10 +25,10 @@ Tensor histc(const Tensor& self, int64_t bins, const Scalar& min, const Scalar& 
   const Tensor empty = Call::current().probe()[0].toTensor();
   if (self.sym_numel() == 0) return empty;
   const Tensor values = self.detach().flatten();
-  const auto [low, high] =
-      min.toDouble() == max.toDouble()
-          ? span_of(values, 1)
-          : Range{at::full({}, min, self.options()), at::full({}, max, self.options())};
+  Tensor low, high;  // With OpenMP, Clang 16 lets no lambda capture a structured binding.
+  std::tie(low, high) = min.toDouble() == max.toDouble() ? span_of(values, 1)
+                                                         : Range{at::full({}, min, self.options()),
+                                                                 at::full({}, max, self.options())};
   const Tensor inside = values.ge(low) & values.le(high);
   const auto offsets = [&](const Tensor& ends) {
     return self.is_floating_point() ? ends - low : ends.to(at::kLong) - low.to(at::kLong);

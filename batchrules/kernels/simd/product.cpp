@@ -7,7 +7,7 @@ namespace batchrules::simd::BATCHRULES_ISA {
 namespace {
 
 // The packed block of b fits the level 2 cache, which is larger beside a matrix unit.
-constexpr int64_t kPackedFloats = 96 * 1024, kPackedPieces = 144 * 1024;
+[[maybe_unused]] constexpr int64_t kPackedFloats = 96 * 1024, kPackedPieces = 144 * 1024;
 
 // A float sum takes this many blocks of steps. Longer ones are continued in double.
 constexpr int64_t kBlocksInFloat = 16;

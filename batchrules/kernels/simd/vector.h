@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "batchrules/kernels/simd/support.h"
@@ -25,7 +26,9 @@ constexpr int kBytes = 32;
 constexpr int kBytes = 16;
 #endif
 
+// The 16-bit types are enums. Clang names their vectors while it weighs the overloads of load().
 template <class T>
+  requires(!std::is_enum_v<T>)
 struct VectorOf {
   typedef T type __attribute__((vector_size(kBytes)));
   typedef T unaligned __attribute__((vector_size(kBytes), aligned(alignof(T))));
