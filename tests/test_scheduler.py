@@ -80,6 +80,14 @@ def test_the_check_leaves_the_random_state_alone():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")
+def test_the_check_leaves_numpys_global_generator_alone():
+    loss = lambda m, x: m(x).sum() * np.random.rand()
+    np.random.seed(0)
+    found = per_sample_grad(nn.Linear(1, 1), loss)(torch.ones(3, 1))["bias"][:, 0]
+    assert found.tolist() == pytest.approx(np.random.RandomState(0).rand(3))
+
+
 def test_rounding_is_no_fault():
     """The two rows cancel, so the gradient is rounding alone, and differs with the order."""
     x = torch.randn(4, 1, 32).repeat(1, 64, 1) * 1e3

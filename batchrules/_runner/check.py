@@ -11,7 +11,7 @@ from batchrules._runner import trials
 from batchrules._runner.batch import Rows
 from batchrules._runner.isolation import swaps
 from batchrules._runner.isolation.draws import Tape
-from batchrules._runner.isolation.random_state import TorchRandomState
+from batchrules._runner.isolation.random_state import TorchRandomState, has_seed
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import Loop
 from batchrules._runner.problem import Part, Problem
@@ -43,7 +43,7 @@ class Check(Trials):
             noise = TorchRandomState()
             self._row, self._reference = row, trials.values(self.loop.sample(row))
             named = bool(self.loop.watch.generators)
-            if torch.initial_seed() != SEED or (named and self._draws_again(row)):
+            if not has_seed(SEED) or (named and self._draws_again(row)):
                 self._reason = _SEEDED
             if self.python.state() != before:
                 self._reason = PYTHON_NOISE

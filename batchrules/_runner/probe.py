@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batchrules._runner import trials
 from batchrules._runner.batch import Batch
+from batchrules._runner.isolation import captured
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.problem import Problem
 
@@ -21,13 +22,22 @@ _ELEMENTS = 256  # Of each gradient. To keep the whole would double the memory o
 
 
 class Probe:
-    def __init__(self, problem: Problem, snapshot: Snapshot, written: frozenset[str]) -> None:
+    def __init__(
+        self, problem: Problem, snapshot: Snapshot, written: frozenset[str], is_first: bool
+    ) -> None:
         self._trials = trials.Trials(problem, snapshot, written)
+        self._python, self._named = self._trials.python.save(), dict[torch.Generator, Tensor]()
         self._repeats_exactly = all(p.is_cpu for p in problem.model.parameters)
-        for self._row in _by_ordinariness(problem.batch)[:_TRIES]:
+        rows = _by_ordinariness(problem.batch)
+        # What is set once, from the first sample that it sees, must not be set from this one.
+        forget = captured.restorer(problem.loss, problem.model) if is_first else lambda: False
+        for self._row in rows[:_TRIES]:
             self._sizes, self._elements = self._run()
             if trials.tells_something(self._sizes):
                 break
+        if len(rows) > 1 and forget():
+            with self._trials.forked():
+                self._trials.loop.sample(0 if self._row else 1)
 
     def differs(self) -> bool:
         sizes, elements = self._run()
@@ -46,7 +56,11 @@ class Probe:
 
     def _run(self) -> tuple[Tensor, trials.Values]:
         with self._trials.forked():
+            self._trials.python.load(self._python)
+            for generator, state in self._named.items():
+                generator.set_state(state)
             values = trials.values(self._trials.loop.sample(self._row))
+        self._named = self._named or {each: each.get_state() for each in self._trials.named}
         some = lambda tensor: tensor.flatten()[:: tensor.numel() // _ELEMENTS | 1].clone()
         return trials.distances(values), [None if t is None else some(t) for t in values]
 

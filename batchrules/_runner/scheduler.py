@@ -274,7 +274,8 @@ class Job:
         """In a first call, and wherever a sample's values can have reached Python."""
         problem = self.problem
         if problem.bounded and not self._probe and not problem.model.parameters[0].is_meta:
-            self._probe = Probe(problem, self._snapshot, self._memory.attempts.needs.state)
+            written = self._memory.attempts.needs.state
+            self._probe = Probe(problem, self._snapshot, written, self._is_first)
 
     def _new_check(self, problem: Problem) -> Check:
         return Check(problem, self._snapshot, self._memory.attempts.needs.state)

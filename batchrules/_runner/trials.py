@@ -24,11 +24,11 @@ class Trials:
         self.python = random_state.PythonRandomState(problem.loss, snapshot.contents)
         self.loop = Loop(problem, snapshot, written, leaves=True)
         self.loop.copy_all()
-        self._named: list[torch.Generator] = []
+        self.named: list[torch.Generator] = []  # Those that the loss passes by name.
 
     @contextmanager
     def forked(self, seed: int = SEED) -> Iterator[None]:
-        watch, known = self.loop.watch, [(each, each.get_state()) for each in self._named]
+        watch, known = self.loop.watch, [(each, each.get_state()) for each in self.named]
         watch.generators = {}
         try:
             with self.python.forked():
@@ -37,7 +37,7 @@ class Trials:
         finally:
             for generator, state in [*watch.generators.values(), *known]:
                 generator.set_state(state)
-            self._named = [each for each, _ in watch.generators.values()] or self._named
+            self.named = [each for each, _ in watch.generators.values()] or self.named
 
     def precision(self) -> float:
         """Of the last run."""

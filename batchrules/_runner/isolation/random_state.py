@@ -5,12 +5,13 @@ import inspect
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from batchrules import _torch
+from batchrules._runner.isolation.captured import referred
 
 
 def _numpy() -> Any:
@@ -27,11 +28,11 @@ class PythonRandomState:
     def __init__(self, loss: Any, held: Iterable[Any] = ()) -> None:
         numpy = _numpy()
         kinds = {random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())}
-        near = [getattr(x, "__self__", x) if inspect.isroutine(x) else x for x in _referred(loss)]
+        near = [getattr(x, "__self__", x) if inspect.isroutine(x) else x for x in referred(loss)]
         self._generators = [random, *[numpy] * bool(numpy)]
         self._generators += [each for each in (*held, *near) if type(each) in kinds]
 
-    def _states(self) -> list[Any]:
+    def save(self) -> list[Any]:
         return [
             each.getstate()
             if hasattr(each, "getstate")
@@ -43,34 +44,25 @@ class PythonRandomState:
 
     def state(self) -> Any:
         """One that can be compared."""
-        return list(map(_flat, self._states()))
+        return list(map(_flat, self.save()))
 
     @contextmanager
     def forked(self) -> Iterator[None]:
         """Afterwards, these and PyTorch's default generators are as they were."""
-        before = self._states()
+        before = self.save()
         noise = TorchRandomState()
         try:
             yield
         finally:
             noise.rewind()
-            for each, state in zip(self._generators, before):
-                if hasattr(each, "bit_generator"):
-                    each.bit_generator.state = state
-                else:
-                    (each.setstate if hasattr(each, "setstate") else each.set_state)(state)
+            self.load(before)
 
-
-def _referred(function: Any) -> list[Any]:
-    """The variables that a function captures, or the attributes of another callable."""
-    if not inspect.isfunction(function):
-        return list(getattr(getattr(function, "__self__", function), "__dict__", {}).values())
-    names = function.__code__.co_names
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It is still empty.
-            found.append(cell.cell_contents)
-    return found
+    def load(self, states: list[Any]) -> None:
+        for each, state in zip(self._generators, states):
+            if put := getattr(each, "setstate", None) or getattr(each, "set_state", None):
+                put(state)
+            else:
+                each.bit_generator.state = state
 
 
 def _flat(state: Any) -> Any:
@@ -97,6 +89,12 @@ def seed(value: int) -> None:
     torch.default_generator.manual_seed(value)
     if module := _accelerator():
         (getattr(module, "manual_seed_all", None) or module.manual_seed)(value)
+
+
+def has_seed(value: int) -> bool:
+    """Whether no other has been set since."""
+    of_device = getattr(_accelerator(), "initial_seed", torch.initial_seed)
+    return torch.initial_seed() == of_device() == value
 
 
 class TorchRandomState:

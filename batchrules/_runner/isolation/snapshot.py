@@ -55,9 +55,9 @@ class Snapshot:
         if len(now) != len(self.contents) or not all(map(is_, now, self.contents)):
             items = zip(self._keys, self.contents)
             for container, length in zip(self._dicts, self._lengths):
-                _refill(container, dict(islice(items, length)))
+                refill(container, dict(islice(items, length)))
             for container, contents in self._copies:
-                _refill(container, contents)
+                refill(container, contents)
         for container, length in self._long:  # Of these, only what was appended is known.
             while len(container) > length and not isinstance(container, set):
                 container.popitem() if isinstance(container, dict) else container.pop()
@@ -77,7 +77,7 @@ def take_cached_weights(model: Model) -> dict[Any, Any]:
     return {key: cache.pop(key) for key in list(cache) if key[0] in ours}
 
 
-def _refill(container: Any, contents: Any) -> None:
+def refill(container: Any, contents: Any) -> None:
     """In place, as the handles of hooks and the caller may refer to the container."""
     unchanged = len(container) == len(contents) and all(map(is_, container, contents))
     if unchanged and isinstance(container, dict):
