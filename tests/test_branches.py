@@ -99,7 +99,7 @@ def test_a_vmap_inside_the_loss_keeps_its_error():
 @pytest.mark.parametrize("bidirectional", [False, True])
 def test_packed_sequences(kind, bidirectional):
     def loss(model, x, lengths):
-        packed = pack_padded_sequence(model[0](x), lengths, batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(model[0](x), lengths.cpu(), True, enforce_sorted=False)
         output, state = model[1](packed)
         padded, _ = pad_packed_sequence(output, batch_first=True, total_length=4)
         return weighted_sum(padded) + weighted_sum(state)
@@ -110,12 +110,13 @@ def test_packed_sequences(kind, bidirectional):
 
 def test_a_packed_sequence_as_the_batch():
     model, x = nn.GRU(3, 2), torch.randn(5, 4, 3)
-    pack = lambda x, lengths: pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+    pack = lambda x, lengths: pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=False)
     loss = lambda model, packed: weighted_sum(model(packed)[1])
     expected = loop_gradients(model, lambda m, x, n: loss(m, pack(x, n)), x, LENGTHS)
     assert_same(per_sample_grad(model, loss, strict=True)(pack(x, LENGTHS)), expected)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("left_aligned", [False, True])
