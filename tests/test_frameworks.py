@@ -4,9 +4,11 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import private_recipes
 import pytest
+import torch
 from private import QUIET
 
 pytestmark = [QUIET, pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning")]
@@ -16,6 +18,23 @@ def test_lightning(tmp_path, monkeypatch):
     pytest.importorskip("pytorch_lightning")
     monkeypatch.chdir(tmp_path)
     private_recipes.lightning()
+
+
+def test_lightning_in_float16():
+    lightning = pytest.importorskip("pytorch_lightning")
+    scaler, trained = torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=3), []
+    for plugin in (lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler), None):
+        code = private_recipes.LIGHTNING.partition("trainer = ")[0]
+        scaled = "loss, scaler=self.trainer.precision_plugin.scaler)"
+        exec(
+            code.replace("loss)", scaled) if plugin else code, names := private_recipes.started([])
+        )
+        names["DataLoader"] = partial(names["DataLoader"], generator=torch.Generator())
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True, plugins=plugin)
+        trainer.fit(names["Task"]())
+        trained.append(names["model"].state_dict())
+    torch.testing.assert_close(*trained, rtol=0, atol=2e-4)
+    assert scaler.get_scale() == 1024
 
 
 def test_accelerate(tmp_path, monkeypatch):
