@@ -84,9 +84,9 @@ def test_the_docs_show_the_committed_data():
     "make",
     [
         *TINY_LLAMAS.values(),
-        *(partial(language.checkpointed, by_layer, layers=2, size=2) for by_layer in (False,)),
+        *(partial(language.checkpointed, by_layer, layers=2, size=2) for by_layer in (False, True)),
     ],
-    ids=[*TINY_LLAMAS, "one bound"],
+    ids=[*TINY_LLAMAS, "one bound", "a bound for each layer"],
 )
 def test_the_language_models_agree_with_the_loop(make):
     assert contest.of_task(CLIPPED, make, ["clipped_grad"], "cpu").errors == {}
