@@ -371,6 +371,15 @@ def test_a_model_that_always_loops_is_not_tried_for_each_sample():
     assert len(loss.runs) == 20 + 2  # With the probe.
 
 
+def test_a_loop_behind_a_branch_costs_two_attempts_a_call():
+    loss = counted(lambda m, x: output_loss(m, looping(x) if x.isfinite().all() else x))
+    clipped, x = clipped_grad(nn.Linear(4, 3), loss, 1.0), torch.randn(20, 4)
+    clipped(x)
+    loss.runs.clear()
+    clipped(x)
+    assert len(loss.runs) == 20 + 2 + 2
+
+
 def on_a_thread(model, x):
     with ThreadPoolExecutor(1) as pool:
         return (x @ pool.submit(lambda: model.weight * 2).result() + model.bias).square().sum()

@@ -32,6 +32,7 @@ class Attempts:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self.needs = Aids()
+        self._exhausted: Aids | None = None  # Those of the last run, if none had helped.
         self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
     def run(
@@ -43,6 +44,9 @@ class Attempts:
         target: vectorised.Target | None,
     ) -> tuple[Outcome, Notes]:
         needs = self.needs
+        if self._exhausted:  # The next samples tend to fail as well, and need not climb again.
+            needs = replace(self._exhausted, state=self._exhausted.state | needs.state)
+        self._exhausted = None
 
         def once() -> tuple[Outcome, Notes]:
             branches.taken.clear()
@@ -66,6 +70,7 @@ class Attempts:
                 return outcome, notes
             tried, needs = needs, needs.after(notes)
             if needs == tried:
+                self._exhausted = needs
                 return outcome, notes
 
     def _outcome(

@@ -41,6 +41,7 @@ class Memory:
 
     attempts: Attempts
     checked: set[tuple[str, ...]] = field(default_factory=set)  # The branches of such parts.
+    has_run: bool = False
     route: Route = Route.TOGETHER
     cause: Failure | None = None  # Of that route, if `strict` refuses it.
     batches: float = math.inf  # For which that route holds.
@@ -84,7 +85,9 @@ class Job:
         self._scheduler, self._memory = scheduler, memory
         self._strict = scheduler.strict or switch.is_strict()
         self.problem, self._snapshot = problem, snapshot
-        self._is_first = not memory.checked and memory.route is Route.TOGETHER
+        # A model that writes to its parameters is found anew in each call, where that is allowed.
+        unchecked = not memory.checked and memory.route is Route.TOGETHER
+        self._is_first = unchecked and not (problem.bounded and memory.has_run)
         self._check: Check | None = None
         self._probe: Probe | None = None
         self._added = 0
@@ -214,6 +217,7 @@ class Job:
     def _add(self, rows: Rows, part: Part, narrow: bool = False) -> None:
         consumer, stream = self._consumer, part.stream
         self._added += len(rows)
+        self._memory.has_run = True
         self._uses_parameters |= any(each is not None for each in part.gradients)
         if not isinstance(consumer, Streaming):
             return consumer.add(rows, part)

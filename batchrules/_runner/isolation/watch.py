@@ -1,6 +1,7 @@
 """The Python side of runner/watch.cpp, which sees each operator of a run."""
 
 import ctypes
+import functools
 import json
 import threading
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,12 @@ class Watch:
 
     def so_far(self) -> Seen:
         """Inside a run."""
-        return Seen(**json.loads(self._library.batchrules_watch_report()))
+        return _parsed(self._library.batchrules_watch_report())
+
+
+@functools.lru_cache(maxsize=64)  # Most runs report what the one before did.
+def _parsed(report: bytes) -> Seen:
+    return Seen(**json.loads(report))
 
 
 @contextmanager
