@@ -18,7 +18,7 @@ class OnVectors {
   OnVectors(const Product& p, Blocks blocks, bool may_stream)
       : shallow_(blocks.depth < 32),
         streamed_(shallow_ && may_stream && blocks.width >= 4 * kLine &&
-                  outgrows_cache(p.lanes * p.rows * p.columns)),
+                  outgrows_cache(p.lanes * p.rows * p.columns) && !is_read_soon(p)),
         turned_(!shallow_ && p.a.column_stride > 1),
         pitch_(pitch_of(blocks.depth)),
         packed_(blocks.depth * pitch_of(blocks.width)),
@@ -49,6 +49,11 @@ class OnVectors {
   }
 
  private:
+  // One lane is a layer's output, such as an adapter's, which any cache serves better than memory.
+  static bool is_read_soon(const Product& p) {
+    return p.lanes == 1 && p.rows * p.columns < 3 << 20;
+  }
+
   // A shallow product is bound by its writes, which short strips keep in order. Only whole
   // cache lines are streamed, and a short row has few.
   const bool shallow_, streamed_;
