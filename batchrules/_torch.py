@@ -1,6 +1,7 @@
 """PyTorch's private Python names, and all that differs between its releases."""
 
 import ctypes
+import functools
 import importlib
 import operator
 import os
@@ -87,10 +88,13 @@ without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 
 
+@functools.cache
+def _key_set(key: str) -> Any:
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+
+
 def without_key(key: str) -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(
-        torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
-    )
+    return torch._C._ExcludeDispatchKeyGuard(_key_set(key))
 
 
 # Autograd.

@@ -1,7 +1,8 @@
 """Products and norms of plain tensors. Operands come in the dtypes that `precision` chooses."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,13 +14,19 @@ _RUN = 1024  # The CPU sums squares one after another, so a long row is cut into
 _CPU_TILE, _DEVICE_TILE = 2**19, 2**25
 
 
-@contextmanager
-def plain(*devices: str) -> Iterator[None]:
+def plain(*devices: str) -> AbstractContextManager[Any]:
     """Without a graph, and without the caller's autocast."""
+    casting = [
+        device for device in {"cpu", *devices} - {"meta"} if torch.is_autocast_enabled(device)
+    ]
+    return _uncast(casting) if casting else torch.no_grad()
+
+
+@contextmanager
+def _uncast(devices: list[str]) -> Iterator[None]:
     with torch.no_grad(), ExitStack() as stack:
-        for device in {"cpu", *devices} - {"meta"}:
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
+        for device in devices:
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
@@ -36,6 +43,13 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Without waiting for the device."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=256)
+def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The same for a small table that each step needs again. It must not be written to."""
+    with torch.inference_mode(False):
+        return upload(values, device, dtype)
 
 
 def has_kernels(tensor: Tensor) -> bool:

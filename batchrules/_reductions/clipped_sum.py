@@ -26,10 +26,10 @@ class ClippedSum:
         self._layouts, self._owners = layouts, dict(enumerate(owners))
         self._sums: Sums = {}
         ordinary = min(limits) > 1e-15 and max(limits) < 1e15
-        pairs = [[limit, torch.inf if normalize else 1] for limit in limits]
-        dtype = widest(layouts) if ordinary else torch.float64
-        table = arithmetic.upload(pairs, layouts[0].device, dtype)
-        self._bound = Bound(table[:, :1], table[:, 1:], _OFFSET * normalize, min(limits), False)
+        kind = layouts[0].device, widest(layouts) if ordinary else torch.float64
+        table = arithmetic.constant(tuple((limit,) for limit in limits), *kind)
+        most = arithmetic.constant(((torch.inf if normalize else 1.0,),) * len(limits), *kind)
+        self._bound = Bound(table, most, _OFFSET * normalize, min(limits), False)
 
     def begin(self, narrow: bool, avoidable: Mapping[int, int]) -> "OnePass | TwoPasses":
         """For one run, which is `narrow` if it has 16-bit numbers.
@@ -38,7 +38,7 @@ class ClippedSum:
         """
         devices = {layout.device for layout in self._layouts}
         bound = replace(self._bound, rounds=any(precision.rounds(d, narrow) for d in devices))
-        held = [0] * len(bound.limits)
+        held = [0] * bound.limits.shape[0]
         for number, size in avoidable.items():
             held[self._owners[number]] += size
         if avoidable and max(held) > _SAVING * sum(layout.nbytes for layout in self._layouts):
@@ -68,7 +68,7 @@ class OnePass:
     def __init__(self, sums: Sums, owners: Mapping[int, int], bound: Bound) -> None:
         self._sums, self._owners, self._bound = sums, owners, bound
         self._own: Sums = {}
-        self._groups: list[dict[int, Gradient]] = [{} for _ in bound.limits]
+        self._groups: list[dict[int, Gradient]] = [{} for _ in range(bound.limits.shape[0])]
         self._missing = [0] * len(self._groups)
         for owner in owners.values():
             self._missing[owner] += 1

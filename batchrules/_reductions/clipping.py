@@ -157,7 +157,7 @@ def _pack(groups: list[dict[int, Gradient]]) -> dict[int, dict[int, Layout]]:
                 continue
             if 16 * dense.numel() <= arithmetic.tile_size(layout.device):
                 small.setdefault((dense.dtype, layout.wide, layout.device), {})[number] = dense
-        for members in (each for each in small.values() if len(each) > 1):
+        for members in (each for each in small.values() if len(each) > 3):
             layouts = packs[-1 - len(packs)] = {i: group.pop(i).layout for i in members}
             rows = torch.cat([dense.flatten(1) for dense in members.values()], 1)
             layout = replace(next(iter(layouts.values())), shape=rows.shape[1:])

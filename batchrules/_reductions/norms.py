@@ -20,7 +20,7 @@ from batchrules._reductions.token_products import DIAGONAL, SUMS, VALUE, Bunch
 
 NEGLIGIBLE = 1e-10  # A smaller norm need be exact only to a share of this, so that zero is quick.
 # A sample is in doubt if its margin is a larger share of its square: in full precision, and else.
-_DOUBT, _COARSE_DOUBT = 4e-3, 1e-2
+_DOUBT, _COARSE_DOUBT = 4e-3, 1.4e-2
 _BLUR = 0.025**2  # Or if rounding each element of a factor may change its gradient by this share.
 
 Group = Mapping[int, Gradient]  # Parameters that have one norm, by their numbers.
@@ -45,7 +45,9 @@ class Squares:
         self._measure(groups)
 
         self._sums = self._joined(self._rows)
-        self._constants = arithmetic.upload(self._weights, self._device, self._dtype)[:, :, None]
+        self._constants = arithmetic.constant(tuple(self._weights), self._device, self._dtype)[
+            ..., None
+        ]
         margins = self._sums.abs().mul_(self._constants[:, : len(SUMS)]).sum(1)
         self._places = None if self._count == 1 else arithmetic.upload(self._owners, self._device)
         self.values = self._by_group(self._sums[:, VALUE], self._places)

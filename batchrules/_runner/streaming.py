@@ -50,8 +50,7 @@ class Stream:
 
     def __init__(self, consumer: Streaming, rows: Rows, plan: Plan, checked: bool = False) -> None:
         self._consumer, self._layouts, self.size = consumer, consumer.layouts, len(rows)
-        with arithmetic.plain(*consumer.devices):
-            self._transaction = consumer.begin(rows, plan)
+        self._transaction = consumer.begin(rows, plan)
         self.passes = self._transaction.passes
         self._terms: dict[int, list[Term]] = {}
         self._finished: set[int] = set()
