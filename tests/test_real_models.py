@@ -79,11 +79,11 @@ LANGUAGE_MODELS = {
 }
 
 
-def language_model(name):
+def language_model(name, **options):
     kind = getattr(pytest.importorskip("transformers"), name)
     sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return kind(kind.config_class(**sizes, **tokens, **LANGUAGE_MODELS.get(name, {})))
+    return kind(kind.config_class(**sizes, **tokens, **LANGUAGE_MODELS.get(name, {}) | options))
 
 
 def padded_batch():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrules._reductions import arithmetic, precision
+from batchrules._reductions.deferred import Deferred, concatenated
 from batchrules._reductions.gradient import Gradient, Layout, is_shared
 from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Term, table_sums
 
@@ -39,7 +40,9 @@ def assemble(
     terms = [*terms, *([] if dense is None else [Formed(dense)])]
     parts = [term.matrices for term in terms if isinstance(term, Formed)]
     small = keep or _stay_factored(layout, terms)
-    if not small or not all(map(is_shared, parts)):
+    deferred = [term for term in terms if isinstance(term, Deferred)]
+    clash = deferred and any(isinstance(term, Outer | Convolution) for term in terms)
+    if not small or clash or not all(map(is_shared, parts)):
         return Gradient(layout, size, formed(layout, size, terms))
     shared = None
     if parts:
@@ -47,9 +50,8 @@ def assemble(
     outers = [term for term in terms if isinstance(term, Outer)]
     outers += [block for term in terms if isinstance(term, Convolution) for block in term.blocks()]
     lookup = _lookup(terms)
-    return Gradient(
-        layout, size, shared, _disjoint(outers, layout), lookup and lookup.coalesced(layout.wide)
-    )
+    lookup = lookup and lookup.coalesced(layout.wide)
+    return Gradient(layout, size, shared, _disjoint(outers, layout), lookup, deferred)
 
 
 def formed(layout: Layout, size: int, terms: Sequence[Term]) -> Tensor:
@@ -78,6 +80,8 @@ def formed(layout: Layout, size: int, terms: Sequence[Term]) -> Tensor:
     for term in terms:
         if isinstance(term, Convolution):
             add(term.first, term.formed())
+    if deferred := [term for term in terms if isinstance(term, Deferred)]:
+        add(0, Gradient(layout, size, deferred=deferred).formed())
     if lookup := _lookup(terms):
         if total is None:
             rows = arithmetic.cast(lookup.rows, layout.wide)
@@ -123,7 +127,8 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
     layout, size = parts[0].layout, sum(part.size for part in parts)
     if len(parts) == 1:
         return parts[0]
-    if any(part.dense is not None for part in parts):
+    deferred = concatenated([part.deferred for part in parts], [part.size for part in parts])
+    if deferred is None or any(p.dense is not None or (deferred and p.blocks) for p in parts):
         return Gradient(layout, size, torch.cat([part.formed() for part in parts]))
 
     starts = [0, *itertools.accumulate(part.size for part in parts)]
@@ -150,7 +155,7 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
     if lookups := {i: part.lookup for i, part in enumerate(parts) if part.lookup}:
         indices = padded({i: each.indices for i, each in lookups.items()}, -1)
         lookup = Lookup(indices, padded({i: each.rows for i, each in lookups.items()}))
-    return Gradient(layout, size, None, _disjoint(blocks, layout), lookup)
+    return Gradient(layout, size, None, _disjoint(blocks, layout), lookup, deferred)
 
 
 def summed(gradient: Gradient, count: int) -> Gradient:
@@ -164,6 +169,7 @@ def summed(gradient: Gradient, count: int) -> Gradient:
     ]
     if gradient.lookup:
         terms.append(Lookup(merge(gradient.lookup.indices), merge(gradient.lookup.rows)))
+    terms += [term.merged(size) for term in gradient.deferred]
     dense = gradient.dense
     if dense is not None and is_shared(dense):
         dense = (dense[:1].to(layout.wide) * count).expand(size, -1, -1)

@@ -80,15 +80,13 @@ def add_clipped(sums: Sums, groups: list[dict[int, Gradient]], bound: Bound) -> 
         doubted.setdefault(owner, set()).add(sample)
 
     for owner, group in enumerate(groups):
-        weights = (scaled.weights if scaled else scales)[owner]
+        weights, places = (scaled.weights if scaled else scales)[owner], None
         if owner in doubted:  # They are taken out, as a weight of zero would leave a NaN a NaN.
             others = [sample for sample in range(len(weights)) if sample not in doubted[owner]]
             places = arithmetic.upload(others, weights.device)
             weights = weights[places]
-            for number in group:
-                group[number] = group[number].of(places)
         if len(weights):
-            _add_weighted(sums, group, weights, scaled)
+            _add_weighted(sums, group, weights, scaled, places)
         group.clear()
     _unpack(sums, packs)
     return result
@@ -107,12 +105,23 @@ def _add_settled(sums: Sums, one: dict[int, Gradient], scale: float) -> None:
 
 
 def _add_weighted(
-    sums: Sums, group: dict[int, Gradient], weights: Tensor, scaled: scaling.Scaling | None
+    sums: Sums,
+    group: dict[int, Gradient],
+    weights: Tensor,
+    scaled: scaling.Scaling | None,
+    samples: Tensor | None,
 ) -> None:
     copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
     # Those that free the most beyond their own sum go first.
     for number in sorted(group, key=lambda number: _growth(group[number])):
         gradient = group.pop(number)
+        if gradient.deferred:
+            scales = weights if not scaled or scaled.gain is None else weights / scaled.gain
+            scales = scales.to(gradient.layout.device, gradient.layout.wide)
+            some = None if samples is None else samples.to(scales.device)
+            sums[number] = linear.deferred_sum(gradient, scales, sums.get(number), some)
+            continue
+        gradient = gradient if samples is None else gradient.of(samples)
         layout, dense = gradient.layout, gradient.dense
         own = scaled and dense is not None and not is_shared(dense) and dense.itemsize == 2
         kind = layout.device, dense.dtype if own and dense is not None else layout.wide

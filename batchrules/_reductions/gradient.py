@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from batchrules._reductions import arithmetic, precision
+from batchrules._reductions.deferred import Deferred
+from batchrules._reductions.experts import Experts
 from batchrules._reductions.terms import Lookup, Outer, Patches
 
 
@@ -77,10 +79,18 @@ class Gradient:
     dense: Tensor | None = None  # [B, R, C]
     blocks: Sequence[Outer] = ()  # They share no row.
     lookup: Lookup | None = None  # Coalesced.
+    deferred: Sequence[Deferred] = ()  # Then there are no blocks.
 
     @property
     def is_factored(self) -> bool:
-        return bool(self.blocks or self.lookup)
+        return bool(self.blocks or self.lookup or self.deferred)
+
+    @property
+    def experts(self) -> Experts | None:
+        """Its only term, if that is of this kind. Other deferred terms are reduced by tiles."""
+        if len(self.deferred) != 1 or self.lookup or self.dense is not None:
+            return None
+        return term if isinstance(term := self.deferred[0], Experts) else None
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +105,8 @@ class Gradient:
             yield block.right if isinstance(block.right, Tensor) else block.right.images
         if self.lookup:
             yield from (self.lookup.indices, self.lookup.rows)
+        for term in self.deferred:
+            yield from term.tensors()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Gradient":
         """With a like tensor for each that came from the backward pass as it is."""
@@ -107,9 +119,9 @@ class Gradient:
             )
 
         blocks = [Outer(each.first, change(each.left), changed(each.right)) for each in self.blocks]
-        return replace(
-            self, blocks=blocks, dense=None if self.dense is None else change(self.dense)
-        )
+        dense = None if self.dense is None else change(self.dense)
+        deferred = [term.map(change) for term in self.deferred]
+        return replace(self, blocks=blocks, dense=dense, deferred=deferred)
 
     def of(self, samples: Tensor | slice) -> "Gradient":
         """Some of the samples."""
@@ -120,7 +132,11 @@ class Gradient:
         if dense is not None:
             dense = dense[:1].expand(size, -1, -1) if is_shared(dense) else dense[samples]
         blocks = [block.of(samples) for block in self.blocks]
-        return Gradient(self.layout, size, dense, blocks, self.lookup and self.lookup.of(samples))
+        lookup, deferred = (
+            self.lookup and self.lookup.of(samples),
+            [t.of(samples) for t in self.deferred],
+        )
+        return Gradient(self.layout, size, dense, blocks, lookup, deferred)
 
     def tiles(self, height: int, dtype: torch.dtype | None = None) -> Iterator[tuple[int, Tensor]]:
         """The gradients, formed some rows at a time: the first row, and a new [B, rows, C]."""
@@ -144,6 +160,13 @@ class Gradient:
             else:
                 tile = zeros() if tile is None else tile
                 tile[:, low - first : high - first] = formed
+        for term in self.deferred:
+            for low, formed in term.formed(first, end, dtype):
+                if tile is None and formed.shape == shape:
+                    tile = formed
+                else:
+                    tile = zeros() if tile is None else tile
+                    tile[:, low - first : low - first + formed.shape[1]].add_(formed)
         tile = zeros() if tile is None else tile
         if self.lookup:
             indices = self.lookup.indices - first

@@ -16,7 +16,8 @@ def tile_height(gradient: Gradient, samples: int | None = None) -> int:
     """Enough rows to repay packing the right factors, which each tile does anew."""
     row = (samples or gradient.size) * gradient.layout.columns
     tokens = max((block.tokens for block in gradient.blocks), default=0)
-    return max(tile_size(gradient) // max(row, 1), min(tokens, 48), 1)
+    least = max((term.least_rows for term in gradient.deferred), default=1)
+    return max(tile_size(gradient) // max(row, 1), min(tokens, 48), least)
 
 
 def sum_of_blocks(
@@ -33,8 +34,30 @@ def sum_of_blocks(
     return total
 
 
+def deferred_sum(
+    gradient: Gradient, weights: Tensor | None, total: Tensor | None, samples: Tensor | None = None
+) -> Tensor:
+    """As `weighted_sum`, of these samples alone.
+
+    Tiles are formed for all, since a product of other sizes rounds in another way, and a clipped
+    sum must get the very numbers that were measured.
+    """
+    layout = gradient.layout
+    total = layout.zeros(layout.rows, layout.columns) if total is None else total
+    if experts := gradient.experts:
+        (experts if samples is None else experts.of(samples)).add_weighted(total, weights)
+        return total
+    for first, tile in gradient.tiles(tile_height(gradient)):
+        tile = tile if samples is None else tile[samples]
+        tile = tile if weights is None else tile.mul_(weights[:, None, None])
+        total[first : first + tile.shape[1]].add_(tile.sum(0))
+    return total
+
+
 def weighted_sum(gradient: Gradient, weights: Tensor | None, total: Tensor | None = None) -> Tensor:
     """[R, C] for weights [B] on its device, or ones. It is added to `total` in place, if given."""
+    if gradient.deferred:
+        return deferred_sum(gradient, weights, total)
     layout = gradient.layout
     total = sum_of_blocks(gradient, weights, total)
     if lookup := gradient.lookup:
@@ -61,7 +84,7 @@ def dot(gradient: Gradient, queries: Tensor) -> Tensor:
     """[Q, R, C] -> [B, Q]"""
     tokens = max((block.tokens for block in gradient.blocks), default=0)
     # A query costs T products from the factors. Forming costs T for all, and then one each.
-    if len(queries) * tokens > 2 * (len(queries) + tokens):
+    if gradient.deferred or len(queries) * tokens > 2 * (len(queries) + tokens):
         products = gradient.layout.zeros(gradient.size, len(queries))
         for first, tile in gradient.tiles(tile_height(gradient)):
             rows = queries[:, first : first + tile.shape[1]]

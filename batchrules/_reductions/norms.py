@@ -76,23 +76,37 @@ class Squares:
                 self.bunches.append((bunch, [places[i] for i in numbers]))
 
     def _note_block(self, owner: int, layout: Layout, block: Outer) -> None:
-        dtype, floats = block.operand_dtype(layout.wide), torch.finfo(layout.wide)
         depth = block.end - block.first + layout.columns
+        self._note(
+            owner, layout, block.operand_dtype(layout.wide), depth, block.tokens, self._scaled
+        )
+
+    def _note(
+        self, owner: int, layout: Layout, dtype: torch.dtype, depth: int, tokens: int, scaled: bool
+    ) -> None:
+        """For the five sums of products of tokens."""
+        floats = torch.finfo(layout.wide)
         rounding = precision.rounding(dtype, layout.device)
         self._coarse |= rounding > 0
-        rounding *= self._scaled or dtype.itemsize > 2  # 16 bits are multiplied as they are.
+        rounding *= scaled or dtype.itemsize > 2  # 16 bits are multiplied as they are.
         self._blurred |= rounding > 0
         error = precision.summing_error(depth, dtype, layout.device)
-        hidden = floats.tiny * block.tokens * depth
+        hidden = floats.tiny * tokens * depth
         self._owners.append(owner)
         self._weights.append(
-            (0, error, 2 * floats.eps, 0, hidden, floats.tiny * block.tokens**2, rounding**2, 0)
+            (0, error, 2 * floats.eps, 0, hidden, floats.tiny * tokens**2, rounding**2, not scaled)
         )
 
     def _add_others(self, owner: int, gradient: Gradient) -> None:
         layout, dense, lookup = gradient.layout, gradient.dense, gradient.lookup
+        if experts := gradient.experts:  # They are scaled without rounding.
+            self._rows.append(experts.sums(layout.wide)[None])
+            dtype, tokens = experts.operand_dtype(layout.wide), experts.tokens[2].shape[1]
+            return self._note(owner, layout, dtype, experts.depth, tokens, scaled=False)
         error = 0.0
-        if bool(gradient.blocks) + bool(lookup) + (dense is not None) > 1:  # They can cancel.
+        if gradient.deferred:  # Its tiles have all parts, and are summed as they are measured.
+            dense = lookup = None
+        elif bool(gradient.blocks) + bool(lookup) + (dense is not None) > 1:  # They can cancel.
             error = 2 * precision.summing_error(
                 layout.rows + layout.columns, layout.wide, layout.device
             )
@@ -109,6 +123,9 @@ class Squares:
             self._owners.append(owner)
             self._weights.append((error, 0, 0, 0, 0, floor, 0, not of_blocks))
 
+        if gradient.deferred:
+            tiles = gradient.tiles(linear.tile_height(gradient))
+            add(torch.stack([arithmetic.squared_norms(tile) for _, tile in tiles]).sum(0))
         if lookup:
             add(arithmetic.squared_norms(lookup.rows))
         if dense is not None:
@@ -185,8 +202,9 @@ def settle(one: Group) -> tuple[dict[int, Gradient], Tensor]:
     settled, parts = {}, []
     for number, gradient in one.items():
         layout = gradient.layout
-        if gradient.blocks or (gradient.lookup and gradient.dense is not None):
-            narrow = all(block.left.itemsize == 2 for block in gradient.blocks)
+        if gradient.blocks or gradient.deferred or (gradient.lookup and gradient.dense is not None):
+            lefts = [b.left for b in gradient.blocks] + [t.tokens[0] for t in gradient.deferred]
+            narrow = all(left.itemsize == 2 for left in lefts)
             formed = gradient.formed(None if narrow else torch.float64)
             gradient = Gradient(layout, 1, arithmetic.cast(formed, layout.wide))
         settled[number] = gradient

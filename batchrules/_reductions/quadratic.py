@@ -14,7 +14,7 @@ from batchrules._reductions.terms import Lookup, Outer
 def sum_of_squares(gradient: Gradient) -> Tensor:
     """[R, C]"""
     layout, lookup = gradient.layout, gradient.lookup
-    if gradient.dense is None:
+    if gradient.dense is None and not gradient.deferred:
         # With one term in each element, the square of the term is a term of the same kind.
         if not gradient.blocks:
             squared = lookup and Lookup(lookup.indices, lookup.rows.square())
@@ -81,7 +81,11 @@ def _crosses(a: Gradient, b: Gradient) -> bool:
 
 def _inner_products(a: Gradient, b: Gradient) -> Tensor:
     wide = a.layout.wide
-    if a.lookup and b.lookup and all(not each.blocks and each.dense is None for each in (a, b)):
+    if (
+        a.lookup
+        and b.lookup
+        and all(not (g.blocks or g.deferred) and g.dense is None for g in (a, b))
+    ):
         return _of_lookups(a.lookup, b.lookup, linear.tile_size(a))
     if not b.is_factored and a.is_factored:
         return linear.dot(a, b.formed().to(wide))

@@ -91,6 +91,10 @@ def project(gradients: Mapping[str, Gradient], dim: int, seed: int, dtype: torch
 
 
 def _add_gradient(rings: Tensor, gradient: Gradient, hashes: Hashes) -> None:
+    if gradient.deferred:
+        for first, tile in gradient.tiles(linear.tile_height(gradient)):
+            _add_rows(rings, tile, slice(first, first + tile.shape[1]), gradient, hashes)
+        return
     if gradient.dense is not None:
         _add_rows(rings, gradient.dense, slice(None), gradient, hashes)
     if gradient.lookup:  # Its spare rows are zeros.

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._reductions import arithmetic, precision
+from batchrules._reductions.deferred import Deferred
 
 
 @dataclass(frozen=True)
@@ -202,4 +203,4 @@ def table_sums(rows: Tensor, indices: Tensor, scales: Tensor | None, count: int)
     return torch.ops.batchrules.table_gradient.default(rows, indices, None, scales, count, -1, True)
 
 
-Term = Outer | Lookup | Convolution | Formed
+Term = Outer | Lookup | Convolution | Deferred | Formed

@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules import _torch
 from batchrules._loader import library
-from batchrules._reductions.gradient import Layout
+from batchrules._reductions.experts import Experts
+from batchrules._reductions.gradient import Layout, is_shared
+from batchrules._reductions.head import Head
 from batchrules._reductions.terms import Convolution, Lookup, Outer, Term
 from batchrules._runner.isolation.model import Model
 from batchrules._runner.streaming import Plan, Stream
@@ -101,13 +104,53 @@ def _convolution(
     ]
 
 
-@_receives("Tensor grad, Tensor indices, int padding, bool by_frequency")
-def _lookup(
-    first: int, grad: Tensor, indices: Tensor, padding: int, by_frequency: bool
-) -> list[Term]:
+@_receives("Tensor left, Tensor right, Tensor places")
+def _placed_outer(first: int, left: Tensor, right: Tensor, places: Tensor) -> list[Term]:
+    """Row i of the parameter is row `places[i]` of the layer's weight, if it has such a row."""
+    left, places = _tokens(left), places[:, None]
+    inside = places.clamp(0, left.shape[2] - 1)
+    left = left.gather(2, inside.expand(-1, left.shape[1], -1)).masked_fill_(inside != places, 0)
+    return [Outer(first, left, _tokens(right))]
+
+
+@_receives("Tensor left, Tensor right, Tensor? ends, Tensor? numbers, int count, int height")
+def _experts(first: int, left: Tensor, right: Tensor, *rest: Any) -> list[Term]:
+    """[B, G, T, *] for a stack of G. Or [B, T, *], with the ends [B, G] of each one's tokens."""
+    ends, numbers, count, height = rest
+    places = torch.arange(left.shape[1], device=left.device).expand(len(left), -1)
+    if ends is None:
+        places = places.repeat_interleave(left.shape[2], 1)
+    else:
+        places = torch.searchsorted(ends.long().contiguous(), places.contiguous(), right=True)
+    if numbers is not None:
+        numbers = F.pad(numbers.to(places.device).long() % count, (0, 1), value=count)
+        places = numbers.gather(1, places)
+    return [Experts(first, (_tokens(left), _tokens(right), places), count, height)]
+
+
+@_receives(
+    "Tensor x, Tensor seeds, Tensor targets, Tensor totals, Tensor misses, Tensor weight, "
+    "Tensor? bias, bool transposed"
+)
+def _head(first: int, *values: Any) -> list[Term]:
+    *tokens, weight, bias, transposed = values
+    shared = bias is None or len(bias) == 1 or is_shared(bias)
+    head = Head(first, tuple(tokens), weight[0], bias[:1] if shared and bias is not None else bias)
+    if shared and not transposed and head.pays:
+        return [head]
+    factors = head.left(slice(0, len(head.weight))), head.right
+    return [Outer(first, *factors[:: -1 if transposed else 1])]
+
+
+@_receives("Tensor grad, Tensor indices, Tensor? places, int padding, bool by_frequency")
+def _lookup(first: int, grad: Tensor, indices: Tensor, *rest: Any) -> list[Term]:
+    places, padding, by_frequency = rest
     indices, rows = indices.reshape(len(indices), -1).long(), _tokens(grad)
     if by_frequency:
         rows = rows / _frequencies(indices)[:, :, None]
+    if places is not None:  # As in `_placed_outer`.
+        hits = (indices[:, :, None] == places[:, None]) & (indices != padding)[:, :, None]
+        return [Outer(first, hits.to(rows.dtype), rows)]
     if first or padding >= 0:
         indices = (indices + first).masked_fill_(indices == padding, -1)
     return [Lookup(indices, rows)]

@@ -1,6 +1,6 @@
 """Warnings of what a run of single samples does otherwise than a batched step of training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from batchrules._runner.isolation.model import Model
 
@@ -18,6 +18,7 @@ CONSTANT = (
     "runs alone, so a loss that compares samples, as a contrastive one does, learns nothing. "
     "Make the unit that it couples one sample, such as a query with its own negatives."
 )
+_MUCH_MEMORY = 2**24
 _UNDONE = (
     "the forward pass changes the model's state, and that is undone after each sample, so running "
     "statistics, observers and counters never move. Freeze such layers, or update them by a "
@@ -31,6 +32,22 @@ def value_read(place: object) -> str:
         f"({place}). To log loss.item() or the like, take it from the losses or the aux that the "
         "call returns."
     )
+
+
+def of_memory(model: Model, dense: Mapping[int, int], factors: int) -> Iterator[str]:
+    """For a run with so many bytes of dense gradients, by parameter, and of factors."""
+    total = sum(dense.values())
+    if total < _MUCH_MEMORY:
+        return
+    weights = sum(tensor.nbytes for tensor in (*model.parameters, *model.frozen.values()))
+    if total > 2 * (weights + factors):
+        yield (
+            f"the gradient of {model.names[max(dense, key=dense.__getitem__)]} is held densely, "
+            "once for each sample, so this call takes far more memory than a plain step. It is "
+            "factored if a linear layer, a convolution or an embedding gets the parameter itself, "
+            "and not a tensor computed from it. Otherwise freeze it, or run fewer samples at once, "
+            "as by chunk_size in clipped_grad. batchrules.diagnose lists all such parameters."
+        )
 
 
 def of_state(model: Model, undone: set[str]) -> Iterator[tuple[str, str]]:

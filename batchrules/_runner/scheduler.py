@@ -224,6 +224,9 @@ class Job:
         if stream is None:  # From the loop.
             stream = Stream(consumer, rows, Plan(narrow, {}))
             stream.end_pass(part.gradients)
+        else:
+            sizes = stream.dense_bytes, stream.factor_bytes
+            self._scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
         self._uses_parameters |= stream.uses_parameters
         stream.commit(part.losses, part.aux)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchrules import _torch
 from batchrules._reductions import arithmetic, assembly
-from batchrules._reductions.gradient import Gradient, Layout
+from batchrules._reductions.gradient import Gradient, Layout, is_shared
 from batchrules._reductions.terms import Formed, Term
 from batchrules._runner.batch import Rows
 
@@ -56,6 +56,8 @@ class Stream:
         self._finished: set[int] = set()
         self._versions: list[tuple[Tensor, int]] = []
         self.uses_parameters = False
+        self.dense_bytes: dict[int, int] = {}  # Of each gradient that came for every sample.
+        self.factor_bytes = 0  # Of all that came as factors, which a plain step has too.
         # The last sample's gradients, if the run is to be checked against ordinary autograd.
         self.last: dict[int, Gradient] | None = {} if checked else None
 
@@ -63,6 +65,7 @@ class Stream:
         """One use of a parameter. Tensors have a row for each sample, or one that they share."""
         layout, size, keep = self._layouts[number], self.size, self._consumer.keeps_factors
         tensors = [value for value in values if isinstance(value, Tensor)]
+        self.factor_bytes += sum(tensor.nbytes for tensor in tensors) // self.passes
         if size > 1 and not keep and all(len(tensor) == 1 for tensor in tensors):
             new: list[Term] = [Formed(self._spread(assembly.formed(layout, 1, make(*values))))]
         else:
@@ -80,6 +83,8 @@ class Stream:
         layout, terms = self._layouts[number], self._terms.pop(number, ())
         self._finished.add(number)
         self.uses_parameters |= bool(terms) or dense is not None
+        if dense is not None and len(dense) > 1 and not is_shared(dense):
+            self.dense_bytes[number] = dense.nbytes
         dense = None if dense is None else self._spread(layout.as_matrices(dense))
         gradient = assembly.assemble(layout, self.size, dense, terms, self._consumer.keeps_factors)
         del dense, terms

@@ -98,6 +98,8 @@ struct FusedBackward final : autograd::Node, Diverting {
     return std::ranges::any_of(kept, &autograd::SavedVariable::has_hooks);
   }
 
+  std::span<autograd::SavedVariable> saved() override { return kept; }
+
   Mask asked_for() const {
     Mask needs = 0;
     for (size_t i = 0; i < num_outputs(); ++i) needs |= Mask{task_should_compute_output(i)} << i;

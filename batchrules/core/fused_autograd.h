@@ -2,6 +2,8 @@
 // graph node is built by hand.
 #pragma once
 
+#include <torch/csrc/autograd/saved_variable.h>
+
 #include "batchrules/core/fused.h"
 
 namespace batchrules {
@@ -12,6 +14,8 @@ struct Diverting {
   virtual void divert(size_t input, Outlet outlet) = 0;
   // Whether its inputs are saved through hooks, as in a checkpoint.
   virtual bool saves_by_hooks() const = 0;
+  // Its inputs, and then its outputs. Those that it does not keep are undefined.
+  virtual std::span<torch::autograd::SavedVariable> saved() = 0;
 
  protected:
   ~Diverting() = default;

@@ -1,6 +1,7 @@
 // The matrix product of mixture-of-experts layers. `ends` [G] cuts one dimension into groups, and
 // differs from sample to sample. Its derivatives are calls of the same operator.
 #include "batchrules/core/devices.h"
+#include "batchrules/core/indices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/core/sample_values.h"
 
@@ -28,7 +29,7 @@ Tensor grouped(const Tensor& a, const Tensor& b, const Tensor& ends) {
 Batched transposed(const Batched& matrix) { return matrix.like(matrix.batch_first().mT()); }
 
 // The groups of `length` rows in each sample. Rows past the last end belong to no group. They are
-// zeroed and given to the last one, so that they cannot fall to the next sample.
+// given to the last one, so that they cannot fall to the next sample.
 class Groups {
  public:
   Groups(const Batched& given, const SymInt& length)
@@ -40,7 +41,7 @@ class Groups {
     ends_ = at::constant_pad_nd(ends.slice(1, 0, -1).clamp_max(length), {0, 1}, length);
   }
 
-  // [B, length, *] -> [B * length, *]
+  // [B, length, *] -> [B * length, *], with zeros for those rows.
   Tensor used_rows(const Batched& matrix) const {
     return matrix.expanded().masked_fill(unused_, 0).flatten(0, 1);
   }
@@ -63,7 +64,8 @@ class Groups {
 Batched rows_by_group(const Batched& a, const Batched& b, const Batched& ends) {
   RULE_EXPECT(ends.size(0) == b.size(0), "expected one offset for each matrix");
   const Groups groups(ends, a.size(0));
-  const Tensor rows = groups.used_rows(a);
+  // The result of an unused row is not specified, but it must not reach the matrices' gradient.
+  const Tensor rows = may_get_gradient(b.value) ? groups.used_rows(a) : a.folded();
   if (b.batched()) return Batched::unfolded(grouped(rows, b.folded(), groups.separate_ends()));
   const Tensor order = groups.merged_order();
   const Tensor sorted = grouped(rows.index_select(0, order), b.value, groups.merged_ends());

@@ -13,10 +13,11 @@ struct Head {
   T x{}, weight{}, bias{}, target{};
 };
 
-// For each token. The slope is the gradient of its loss by its x, [N, H].
+// For each token. The slope is the gradient of its loss by its x, [N, H], and the miss that
+// by its target's logit.
 template <class T = Tensor>
 struct Scored {
-  T loss{}, logsumexp{}, slope{};
+  T loss{}, slope{}, logsumexp{}, miss{};
 };
 
 namespace {
@@ -76,7 +77,8 @@ Scored<> portable(const Head<>& head, int64_t least, bool sloped) {
     if (sloped) slopes.push_back(wide_product(piece.errors(scores.exp_()), piece.weight()));
   }
   const Tensor loss = at::cat(losses, 1).squeeze(2).neg();
-  return {loss, at::cat(picked, 1).squeeze(2) + loss, sloped ? at::cat(slopes, 1) : Tensor()};
+  return {loss, sloped ? at::cat(slopes, 1) : Tensor(), at::cat(picked, 1).squeeze(2) + loss,
+          loss.neg().expm1()};
 }
 
 Scored<> primitive(const Head<>& head) {
@@ -85,7 +87,8 @@ Scored<> primitive(const Head<>& head) {
   Tensor logits = portable_product(expand_lanes(wide(head.x), lanes), wide(head.weight).mT(), {});
   if (head.bias.defined()) logits = logits + head.bias.unsqueeze(1);
   const Tensor target = expand_lanes(head.target, lanes).unsqueeze(2);
-  return {-logits.log_softmax(2).gather(2, target).squeeze(2), logits.logsumexp(2)};
+  const Tensor score = logits.log_softmax(2).gather(2, target).squeeze(2);
+  return {-score, {}, logits.logsumexp(2), score.expm1()};
 }
 
 Tensors portable_backward(const Tensor& grad, const Head<>& head, const Tensor& slope,
@@ -145,12 +148,12 @@ Tensors derivative(const Saved<Head, Scored>& saved) {
 const Fused forward(
     {.name = "head_loss",
      .arguments = "Tensor x, Tensor weight, Tensor? bias, Tensor target, int least, bool sloped",
-     .outputs = 3,
+     .outputs = 4,
      .differentiable = 1,
      .portable = Fused::typed<portable>,
      .primitive = Fused::typed<primitive>,
      .derivative = Fused::derived<derivative>,
-     .keeps_outputs = mask_of(Scored<bool>{.logsumexp = true, .slope = true})});
+     .keeps_outputs = mask_of(Scored<bool>{.slope = true, .logsumexp = true, .miss = true})});
 
 // The two operators share these arguments.
 Tensor linear_cross_entropy(Call& call, int64_t reduction) {

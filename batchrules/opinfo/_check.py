@@ -44,7 +44,8 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
     with quietly():
         holds = holds_tensors(fn, args, kwargs)
-        sample = Sample(*tree_map_only(Tensor, describe, (args, kwargs)), holds_tensors=holds)
+        specs = tree_map_only(Tensor, describe, (args, kwargs))
+        sample = Sample(specs[0], specs[1], holds_tensors=holds)
         if holds:
             sample = sample.unless(check=["meta", "meta(grad)", "fake cuda"])
         if holds and coarsest:

@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "batchrules/core/fused_autograd.h"
+#include "batchrules/core/indices.h"
 #include "batchrules/core/releases.h"
 
 namespace batchrules {
@@ -124,6 +125,8 @@ struct Block {
   Edge leaf;
   int64_t first;
   bool transposed;
+  // If defined, the weight is a constant one with the parameter's rows copied to these of its own.
+  Tensor places = {};
 
   void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
     hand_over(name, {parameter, first}, tensors, options);
@@ -131,7 +134,23 @@ struct Block {
 
   // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D].
   void emit_outer(const Tensor& left, const Tensor& right) const {
-    emit("batchrules::_outer", transposed ? Tensors{right, left} : Tensors{left, right});
+    const Tensors factors = transposed ? Tensors{right, left} : Tensors{left, right};
+    if (!places.defined()) return emit("batchrules::_outer", factors);
+    emit("batchrules::_placed_outer", {factors[0], factors[1], places});
+  }
+};
+
+// Matrices of a parameter, which a layer uses as a stack [G, P, D], or the transposes of those.
+struct Experts {
+  Block block;
+  int64_t count, height;  // Of the parameter's matrices, and of the rows that each takes.
+  Tensor numbers = {};    // [G], if the stack was gathered from them.
+
+  // [G, T, P] and [G, T, D]. Or [T, P] and [T, D], with the ends of each matrix's tokens.
+  void emit(const Tensor& left, const Tensor& right, const Tensor& ends = {}) const {
+    block.emit("batchrules::_experts",
+               {block.transposed ? right : left, block.transposed ? left : right, ends, numbers},
+               {count, height});
   }
 };
 
@@ -249,18 +268,23 @@ class Rewiring {
     }
   }
 
+  // With a Base, the result of such a node stands in for the parameter.
+  template <class Base = void>
   std::optional<View> view_at(const Edge& edge) const {
     if (!edge.function) return std::nullopt;
     Node& node = *edge.function;
-    if (const auto leaf = leaves_.find(&node); leaf != leaves_.end()) {
+    const auto leaf = leaves_.find(&node);
+    if (std::is_void_v<Base> ? leaf != leaves_.end()
+                             : typeid(node) == typeid(Base) && !has_hooks(node)) {
       const Dims sizes = sizes_at(edge);
       const int64_t width = c10::multiply_integers(sizes.begin() + 1, sizes.end());
       const auto strides = c10::contiguous_strides(sizes);
       if (width < 2 || sizes[0] == 0) return std::nullopt;
-      return View{leaf->second, edge, width, sizes, {strides.begin(), strides.end()}, 0};
+      const int64_t parameter = leaf == leaves_.end() ? -1 : leaf->second;
+      return View{parameter, edge, width, sizes, {strides.begin(), strides.end()}, 0};
     }
     if (!is_view_or_cast(node) || has_hooks(node)) return std::nullopt;
-    const auto base = view_at(node.next_edge(0));
+    const auto base = view_at<Base>(node.next_edge(0));
     if (!base || base->sizes.empty()) return std::nullopt;
     return base->through(node, edge.input_nr, sizes_at(edge));
   }
@@ -277,8 +301,9 @@ class Rewiring {
   }
 
   // A matrix, or a stack that repeats one.
+  template <class Base = void>
   std::optional<Block> matrix_at(const Edge& edge) const {
-    const auto view = view_at(edge);
+    const auto view = view_at<Base>(edge);
     if (!view || view->sizes.size() < 2) return std::nullopt;
     const size_t last = view->sizes.size() - 1;
     if (last > 1 && view->sizes[0] != 1 && view->strides[0] != 0) return std::nullopt;
@@ -298,19 +323,74 @@ class Rewiring {
     return block_of(*view, matrix[0], matrix[1], (*strides)[0], (*strides)[1]);
   }
 
+  // The same, or a constant matrix into which index_copy has put rows of a parameter.
+  std::optional<Block> weight_at(const Edge& edge) const {
+    if (const auto block = matrix_at(edge)) return block;
+    const auto whole = matrix_at<nodes::IndexCopyBackward0>(edge);
+    if (!whole) return std::nullopt;
+    auto& copy = static_cast<nodes::IndexCopyBackward0&>(*whole->leaf.function);
+    if (copy.dim != 0 || copy.next_edge(0).function || copy.index_.has_hooks()) return std::nullopt;
+    auto block = filters_at(copy.next_edge(1));
+    if (!block || sizes_at(whole->leaf).size() != 2) return std::nullopt;
+    block->transposed = whole->transposed;
+    block->places = copy.index_.unpack().flatten() - whole->first;
+    return block;
+  }
+
+  template <class Base = void>
+  std::optional<Experts> stack_at(const Edge& edge) const {
+    const auto view = view_at<Base>(edge);
+    if (!view || view->sizes.size() != 3) return std::nullopt;
+    const bool transposed = view->strides[2] != 1;
+    const int64_t inner = transposed ? 1 : 2, columns = view->sizes[inner], width = view->width,
+                  each = view->sizes[1] * view->sizes[2];
+    if (view->strides[0] != each || view->strides[3 - inner] != columns ||
+        view->strides[inner] != 1 || each == 0 || width % columns != 0 || each % width != 0 ||
+        view->offset % width != 0) {
+      return std::nullopt;
+    }
+    return Experts{{view->parameter, view->leaf, view->offset / width, transposed},
+                   view->sizes[0],
+                   each / width};
+  }
+
+  // A stack, or `stack[numbers]`.
+  std::optional<Experts> experts_at(const Edge& edge) const {
+    if (const auto stack = stack_at(edge)) return stack;
+    const auto used = stack_at<nodes::IndexBackward0>(edge);
+    if (!used) return std::nullopt;
+    auto& index = static_cast<nodes::IndexBackward0&>(*used->block.leaf.function);
+    auto stack = stack_at(index.next_edge(0));
+    Dims sizes = sizes_at(edge);
+    if (used->block.transposed) std::swap(sizes[1], sizes[2]);
+    if (!stack || sizes != sizes_at(used->block.leaf) || index.indices_.size() != 1 ||
+        index.indices_[0].has_hooks()) {
+      return std::nullopt;
+    }
+    stack->block.transposed ^= used->block.transposed;
+    stack->numbers = index.indices_[0].unpack();
+    return is_index(stack->numbers.scalar_type()) ? stack : std::nullopt;
+  }
+
   // Returns the node's tap, if it needs one.
   NodePtr<> rewire(const NodePtr<>& owner) {
     Node& node = *owner;
     if (node.num_inputs() == 0 || is_empty(node)) return nullptr;
     if (auto* fused = dynamic_cast<Diverting*>(&node)) {
       if (node.post_hooks().empty()) divert(*fused, node);
-      return nullptr;
+      if (node.name() != "batchrules::head_loss_node") return nullptr;
     }
     if (has_hooks(node)) return nullptr;
-    if (auto* mm = as<nodes::MmBackward0>(node)) {
+    if (auto* head = dynamic_cast<Diverting*>(&node)) {
+      head_loss(node, head->saved());
+    } else if (auto* mm = as<nodes::MmBackward0>(node)) {
       product(node, 0, mm->self_, mm->mat2_);
     } else if (auto* bmm = as<nodes::BmmBackward0>(node)) {
       product(node, 0, bmm->self_, bmm->mat2_);
+      stacked_product(node, bmm->self_, bmm->mat2_, nullptr);
+    } else if (auto* grouped = as<nodes::GroupedMmBackward0>(node)) {
+      if (node.input_metadata(0).shape_as_dim_vector().size() == 2)
+        stacked_product(node, grouped->self_, grouped->mat2_, &grouped->offs_);
     } else if (auto* addmm = as<nodes::AddmmBackward0>(node); addmm && addmm->alpha.equal(1)) {
       product(node, 1, addmm->mat1_, addmm->mat2_);
     } else if (auto* mv = as<nodes::MvBackward0>(node)) {
@@ -350,7 +430,7 @@ class Rewiring {
 
   void divert(Diverting& fused, Node& node) {
     for (size_t input = 0; input < node.num_outputs(); ++input) {
-      const auto block = fused.can_divert(input) ? matrix_at(node.next_edge(input)) : std::nullopt;
+      const auto block = fused.can_divert(input) ? weight_at(node.next_edge(input)) : std::nullopt;
       if (!block) continue;
       cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
       factored_.insert(block->leaf.function.get());
@@ -363,17 +443,47 @@ class Rewiring {
 
   // a b, where a is input `first` of the node and b the next.
   void product(Node& node, size_t first, autograd::SavedVariable& a, autograd::SavedVariable& b) {
-    if (const auto block = matrix_at(node.next_edge(first))) {
+    if (const auto block = weight_at(node.next_edge(first))) {
       if (b.has_hooks()) note_recomputed(*block, node, -2);
       cut(node, first, *block, [block, &node, &b](const Tensor& grad) {
         block->emit_outer(grad.mT(), peek(node, b).mT());
       });
     }
-    if (const auto block = matrix_at(node.next_edge(first + 1))) {
+    if (const auto block = weight_at(node.next_edge(first + 1))) {
       if (a.has_hooks()) note_recomputed(*block, node, -1);
       cut(node, first + 1, *block,
           [block, &node, &a](const Tensor& grad) { block->emit_outer(peek(node, a), grad); });
     }
+  }
+
+  // a b, where one is a stack. With `ends`, the other is one matrix that they cut into groups.
+  void stacked_product(Node& node, autograd::SavedVariable& a, autograd::SavedVariable& b,
+                       autograd::SavedVariable* ends) {
+    for (const bool is_left : {true, false}) {
+      const auto stack = experts_at(node.next_edge(!is_left));
+      if (!stack) continue;
+      const Dims sizes = sizes_at(node.next_edge(!is_left));
+      const SymInt tokens = node.input_metadata(0).shape_as_dim_vector().end()[is_left ? -1 : -2];
+      // Where every matrix has many tokens, the layer's own product is the quicker way to form it.
+      if (!ends && tokens * (sizes[1] + sizes[2]) >= sizes[1] * sizes[2]) continue;
+      auto* other = is_left ? &b : &a;
+      if (other->has_hooks()) note_recomputed(stack->block, node, is_left ? -2 : -1);
+      cut(node, !is_left, stack->block, [=, &node](const Tensor& grad) {
+        const Tensor x = peek(node, *other), groups = ends ? peek(node, *ends) : Tensor();
+        is_left ? stack->emit(grad.mT(), x.mT(), groups) : stack->emit(x, grad, groups);
+      });
+    }
+  }
+
+  // layers/head_loss.cpp saves x, the weight, the bias and the target, and then its four results.
+  void head_loss(Node& node, std::span<autograd::SavedVariable> saved) {
+    const auto block = matrix_at(node.next_edge(1));
+    if (!block) return;
+    cut(node, 1, *block, [=, &node](const Tensor& grad) {
+      const auto at = [&](size_t i) { return peek(node, saved[i]); };
+      block->emit("batchrules::_head", {at(0), grad, at(3), at(6), at(7), at(1), at(2)},
+                  {block->transposed});
+    });
   }
 
   void matrix_times_vector(nodes::MvBackward0& node) {
@@ -397,10 +507,11 @@ class Rewiring {
   }
 
   void embedding(nodes::EmbeddingBackward0& node) {
-    const auto block = filters_at(node.next_edge(0));
-    if (!block) return;
+    auto block = filters_at(node.next_edge(0));
+    if (!block) block = weight_at(node.next_edge(0));
+    if (!block || block->transposed) return;
     cut(node, 0, *block, [block, &node](const Tensor& grad) {
-      block->emit("batchrules::_lookup", {grad, peek(node, node.indices_)},
+      block->emit("batchrules::_lookup", {grad, peek(node, node.indices_), block->places},
                   {node.padding_idx.expect_int(), node.scale_grad_by_freq});
     });
   }
