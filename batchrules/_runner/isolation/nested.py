@@ -4,6 +4,7 @@ import functools
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -27,8 +28,7 @@ def is_table(container: Any) -> bool:
     return not issubclass(first, (Tensor, nn.Module, float, NoneType))
 
 
-@functools.lru_cache(maxsize=1024)
-def can_open(kind: Any) -> bool:
+def _can_open(kind: Any) -> bool:
     """PyTorch's and Python's own objects, such as loggers and queues, are left alone."""
     if kind in CONTAINERS or kind in (tuple, SimpleNamespace, Namespace):
         return True
@@ -36,6 +36,9 @@ def can_open(kind: Any) -> bool:
     if package == "torch" or package in sys.stdlib_module_names:
         return False
     return kind.__dictoffset__ != 0 and not issubclass(kind, (Tensor, nn.Module, type))
+
+
+can_open: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_can_open)
 
 
 def containers_in(value: Any, seen: set[int]) -> list[Any]:
