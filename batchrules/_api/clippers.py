@@ -38,7 +38,11 @@ class Clipper(Streaming):
 
 class _Samples:
     def __init__(self, clipper: Clipper, rows: Rows, plan: Plan) -> None:
-        self._clipper, self._rows, self._inner = clipper, rows, clipper.sum.begin(*plan)
+        self._clipper, self._rows, self._inner = (
+            clipper,
+            rows,
+            clipper.sum.begin(plan.narrow, plan.avoidable),
+        )
         self.passes, self.take = self._inner.passes, self._inner.take
 
     def commit(self, losses: Tensor, aux: Any) -> None:
@@ -85,7 +89,9 @@ class _Merging:
             chosen: Tensor | slice = slice(members[0], members[-1] + 1)
             if not in_a_run:
                 chosen = arithmetic.upload(members, clipper.layouts[0].device)
-            self._kinds.append((count, numbers, chosen, clipper.sum.begin(*plan)))
+            self._kinds.append(
+                (count, numbers, chosen, clipper.sum.begin(plan.narrow, plan.avoidable))
+            )
         self.passes = self._kinds[0][-1].passes
 
     def take(self, number: int, gradient: Gradient) -> None:

@@ -1,24 +1,27 @@
 """The consumer that keeps factored gradients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batchrules._api.outputs import Column
 from batchrules._reductions import arithmetic, assembly
-from batchrules._reductions.gradient import Gradient
+from batchrules._reductions.gradient import Gradient, as_shared, is_shared
 from batchrules._runner.batch import Rows
 from batchrules._runner.streaming import Plan, Streaming, Transaction
 
 
 class Gathered(Streaming):
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], keeps_factors: bool = False) -> None:
         super().__init__(parameters)
+        self.keeps_factors = keeps_factors
         self.parts: list[dict[int, Gradient]] = []
         self.rows: list[int] = []  # In the order of the gradients.
         self.losses, self.aux = Column(), Column()
-        self.narrow = False
+        self.narrow = self.looped = False
 
     def begin(self, rows: Rows, plan: Plan) -> Transaction:
         return _Keeping(self, rows, plan)
@@ -28,7 +31,17 @@ class Gathered(Streaming):
             return [Gradient(layout, 0) for layout in self.layouts]
         with arithmetic.plain(*self.devices):
             numbers = range(len(self.layouts))
-            return [assembly.concatenate([part.pop(i) for part in self.parts]) for i in numbers]
+            return [self._joined([part.pop(i) for part in self.parts]) for i in numbers]
+
+    def _joined(self, parts: list[Gradient]) -> Gradient:
+        """Factors that are to be kept survive a penalty that all parts have in common."""
+        penalties = [p.dense[:1] for p in parts if p.dense is not None and is_shared(p.dense)]
+        in_all = self.keeps_factors and len(penalties) == len(parts) > 1
+        if in_all and all(torch.equal(each, penalties[0]) for each in penalties[1:]):
+            joined = assembly.concatenate([replace(part, dense=None) for part in parts])
+            if joined.dense is None:
+                return replace(joined, dense=as_shared(penalties[0], joined.size))
+        return assembly.concatenate(parts)
 
 
 class _Keeping:
@@ -46,5 +59,6 @@ class _Keeping:
         gathered.parts.append(self._gradients)
         gathered.rows += self._rows
         gathered.narrow |= self._plan.narrow
+        gathered.looped |= self._plan.looped
         gathered.losses.add(self._rows, losses)
         gathered.aux.add(self._rows, aux)

@@ -1,7 +1,7 @@
 """`lazy_grad`: reductions over per-sample gradients, without storing them."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Literal, overload
@@ -11,10 +11,16 @@ from torch import Tensor, nn
 
 from batchrules import _torch
 from batchrules._api.gathered import Gathered
+from batchrules._api.outline import Outline
 from batchrules._api.outputs import empty_aux
-from batchrules._reductions import arithmetic, linear, norms, quadratic, sketch
+from batchrules._reductions import arithmetic, assembly, curvature, linear, norms, quadratic, sketch
 from batchrules._reductions.gradient import Gradient, widest
+from batchrules._reductions.moving import Mover
 from batchrules._runner.runner import Runner
+
+Maps = Mapping[str, tuple[Tensor | None, Tensor | None]]
+
+_LONGEST_SIDE = 2**14  # Its covariance takes a gigabyte.
 
 
 class LazyGradients:
@@ -24,10 +30,16 @@ class LazyGradients:
     aux: Any  # With `has_aux`, the samples' tensors, stacked. Otherwise None.
 
     def __init__(
-        self, gradients: dict[str, Gradient], rows: list[int], losses: Tensor, aux: Any
+        self,
+        gradients: dict[str, Gradient],
+        rows: list[int],
+        losses: Tensor,
+        aux: Any,
+        outline: Outline,
     ) -> None:
         """The gradients are those of the samples `rows`, in that order."""
         self._gradients, self._size = gradients, len(rows)
+        self._order, self._outline = rows, outline
         layouts = [each.layout for each in gradients.values()]
         self._devices = {layout.device.type for layout in layouts}
         self._dtype = widest(layouts)
@@ -44,6 +56,11 @@ class LazyGradients:
         vars(self).update(state)
         self._versions = self._current_versions()
 
+    @property
+    def names(self) -> list[str]:
+        """Those of its parameters."""
+        return list(self._gradients)
+
     def _current_versions(self) -> list[int]:
         held = (tensor for each in self._gradients.values() for tensor in each.tensors())
         return [0 if tensor.is_inference() else _torch.version_of(tensor) for tensor in held]
@@ -57,7 +74,7 @@ class LazyGradients:
         with self._computing("norms"):
             found = self._like.new_zeros(len(self._gradients) if per_parameter else 1, 0)
             if self._size:
-                numbered = dict(enumerate(self._gradients.values()))
+                numbered = dict(enumerate(map(assembly.smallest, self._gradients.values())))
                 found = norms.norms(
                     [{i: g} for i, g in numbered.items()] if per_parameter else [numbered]
                 )
@@ -159,6 +176,84 @@ class LazyGradients:
         with self._computing("dense"):
             return {name: stored(gradient) for name, gradient in self._gradients.items()}
 
+    def select(self, names: str | Iterable[str]) -> "LazyGradients":
+        """A result of some parameters alone, given by their names or by their modules' paths.
+
+        It shares this one's memory. A tied weight has the gradient of all its uses.
+        """
+        chosen = self._outline.chosen(names, self._gradients)
+        with self._computing("select"):
+            return self._with({name: self._gradients[name] for name in chosen})
+
+    def covariances(self, max_side: int | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+        """`{name: (left [R, R], right [C, C])}`, for each weight that has factors.
+
+        They are the sums of g g^T and of a a^T over all samples and tokens, where g is the gradient
+        of the layer's output and a is its input. They change places for a weight that is stored
+        transposed. A token whose g is zero, as padding's is, adds to neither. Nor does one whose
+        a is zero, except in a convolution.
+
+        Biases, embeddings and stacked experts are left out. So are a head over the vocabulary and
+        any weight with a side above 16384, unless `max_side` is given: then that is the limit.
+        """
+        if not self._outline.keeps_factors:
+            raise ValueError(
+                "covariances: it needs every weight's factors. Pass keep_factors=True to lazy_grad."
+            )
+        if max_side is not None and (not isinstance(max_side, Integral) or max_side < 1):
+            raise ValueError(f"covariances: max_side must be a positive integer, not {max_side!r}")
+
+        def fits(gradient: Gradient) -> bool:
+            sides = gradient.layout.rows, gradient.layout.columns
+            if max_side is not None:
+                return max(sides) <= max_side
+            is_head = gradient.lookup or self._outline.vocabulary in sides
+            return not is_head and max(sides) <= _LONGEST_SIDE
+
+        if self._outline.looped:
+            raise RuntimeError(
+                "covariances: some samples ran as a loop, which gives no factors. "
+                "batchrules.diagnose tells why."
+            )
+        with self._computing("covariances"):
+            return {
+                name: curvature.covariances(gradient)
+                for name, gradient in self._gradients.items()
+                if gradient.blocks and fits(gradient)
+            }
+
+    def transformed(self, maps: Maps) -> "LazyGradients":
+        """For `{name: (L [R', R], M [C', C])}`, a result whose gradients are L G M^T.
+
+        It multiplies the factors. None leaves a side as it is, and so are parameters not named.
+        """
+        self._check_maps(maps)
+        with self._computing("transformed"):
+            gradients = dict(self._gradients)
+            for name, pair in maps.items():
+                device = gradients[name].layout.device
+                left, right = (None if each is None else each.to(device) for each in pair)
+                if left is not None or right is not None:
+                    gradients[name] = curvature.transformed(
+                        gradients[name], left, right, self._outline.keeps_factors
+                    )
+            return self._with(gradients)
+
+    def to(self, device: torch.device | str | int) -> "LazyGradients":
+        """The same result on that device, with its losses and its aux."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"to: expected a device, not {device!r}")
+        mover = Mover(torch.empty(0, device=device).device)  # With its index.
+        with self._computing("to"):
+            moved = self._with({k: mover.gradient(g) for k, g in self._gradients.items()})
+            moved.losses, moved.aux = _torch.pytree.tree_map_only(
+                Tensor, mover.tensor, (self.losses, self.aux)
+            )
+            return moved
+
+    def _with(self, gradients: dict[str, Gradient]) -> "LazyGradients":
+        return LazyGradients(gradients, self._order, self.losses, self.aux, self._outline)
+
     def _by_sample(self, values: Tensor) -> Tensor:
         if self._rows is None:
             return values
@@ -186,6 +281,24 @@ class LazyGradients:
                 f"but {fault} {odd[0]!r}"
             )
 
+    def _check_maps(self, maps: object) -> None:
+        if not isinstance(maps, Mapping):
+            raise TypeError(
+                f"transformed: maps must map names to pairs, not be a {type(maps).__name__}"
+            )
+        for name, pair in maps.items():
+            if name not in self._gradients:
+                raise ValueError(f"transformed: this result has no parameter {name!r}")
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"transformed: maps[{name!r}] must be a pair of matrices or None")
+            layout = self._gradients[name].layout
+            for i, (matrix, side) in enumerate(zip(pair, (layout.rows, layout.columns))):
+                if matrix is not None:
+                    shape = getattr(matrix, "shape", ())
+                    count = max(shape[0], 1) if len(shape) == 2 else side
+                    what = f"maps[{name!r}][{i}]"
+                    self._check_tensor("transformed", what, matrix, (count, side), real=True)
+
     @staticmethod
     def _check_tensor(
         method: str, what: str, given: object, shape: tuple[int, ...], real: bool
@@ -200,19 +313,28 @@ class LazyGradients:
 
 
 def lazy_grad(
-    model: nn.Module, loss: Callable[..., Any], *, strict: bool = False, has_aux: bool = False
+    model: nn.Module,
+    loss: Callable[..., Any],
+    *,
+    strict: bool = False,
+    has_aux: bool = False,
+    keep_factors: bool = False,
 ) -> Callable[..., LazyGradients]:
     """Returns a function of a batch that gives its per-sample gradients in factored form.
 
     The result has `losses`, and the methods `norms`, `sum`, `sum_of_squares`, `dot`, `gram`,
-    `project` and `dense`. The arguments are as for `per_sample_grad`.
+    `project`, `dense` and `covariances`. `select`, `transformed` and `to` give other such results.
+
+    With `keep_factors`, a weight's factors are kept even where its gradient is smaller, as
+    `covariances` needs. The other arguments are as for `per_sample_grad`.
     """
     runner = Runner("lazy_grad", model, loss, strict, has_aux=has_aux)
+    outlines: dict[tuple[str, ...], Outline] = {}  # By the trainable parameters.
 
     def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
         with runner.job(args, kwargs) as job:
             state, batch = job.problem.model, job.problem.batch
-            gathered = Gathered(state.parameters)
+            gathered = Gathered(state.parameters, keep_factors)
             job.run(range(batch.size), gathered)
             gradients = gathered.finish()
             # A layer's input may be the batch itself, which a loader fills again.
@@ -225,8 +347,11 @@ def lazy_grad(
             theirs = set(map(_torch.storage_id, given))
             own = lambda tensor: tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
             named = {name: each.map(own) for name, each in zip(state.names, gradients)}
+            if (names := tuple(state.names)) not in outlines:
+                outlines[names] = Outline.of(state)
         aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
         losses = gathered.losses.finish(gathered.layouts[0].zeros(0))
-        return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux))
+        outline = outlines[names]._replace(keeps_factors=keep_factors, looped=gathered.looped)
+        return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux), outline)
 
     return gradients_of

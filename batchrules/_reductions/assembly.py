@@ -1,6 +1,8 @@
 """Makes gradients of terms and of other gradients, and decides which stay factored."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -51,7 +53,14 @@ def assemble(
     outers += [block for term in terms if isinstance(term, Convolution) for block in term.blocks()]
     lookup = _lookup(terms)
     lookup = lookup and lookup.coalesced(layout.wide)
-    return Gradient(layout, size, shared, _disjoint(outers, layout), lookup, deferred)
+    return Gradient(layout, size, shared, disjoint(outers, layout), lookup, deferred)
+
+
+def smallest(gradient: Gradient) -> Gradient:
+    """Formed, if it has factors that were kept although they are the larger."""
+    if not gradient.blocks or _stay_factored(gradient.layout, gradient.blocks):
+        return gradient
+    return Gradient(gradient.layout, gradient.size, gradient.formed())
 
 
 def formed(layout: Layout, size: int, terms: Sequence[Term]) -> Tensor:
@@ -70,7 +79,7 @@ def formed(layout: Layout, size: int, terms: Sequence[Term]) -> Tensor:
             total = arithmetic.cast(total, layout.wide)
         total[:, first : first + rows.shape[1]].add_(rows)
 
-    for block in _disjoint([term for term in terms if isinstance(term, Outer)], layout):
+    for block in disjoint([term for term in terms if isinstance(term, Outer)], layout):
         left, right = block.operands(layout.wide)
         in_kind = left.dtype == torch.bfloat16
         add(
@@ -107,7 +116,11 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors), 1) if len(tensors) > 1 else tensors[0]
 
 
-def _disjoint(terms: list[Outer], layout: Layout) -> list[Outer]:
+def _sides(blocks: Sequence[Outer]) -> int:
+    return functools.reduce(operator.or_, (block.sides for block in blocks), 0)
+
+
+def disjoint(terms: list[Outer], layout: Layout) -> list[Outer]:
     """Uses of the same rows are joined along T."""
     if len(terms) < 2:
         return terms
@@ -117,7 +130,7 @@ def _disjoint(terms: list[Outer], layout: Layout) -> list[Outer]:
         uses = [term.between(first, end) for term in terms if term.first <= first < term.end]
         if len(uses) > 1:
             lefts, rights = zip(*(use.operands(layout.wide) for use in uses))
-            uses = [Outer(first, _joined(lefts), _joined(rights))]
+            uses = [Outer(first, _joined(lefts), _joined(rights), _sides(uses))]
         blocks += uses
     return blocks
 
@@ -147,15 +160,15 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
     for i, part in enumerate(parts):
         for block in part.blocks:
             by_rows.setdefault((block.first, block.end), {})[i] = block.operands(layout.wide)
-    blocks = [
-        Outer(first, *(padded({i: pair[side] for i, pair in pairs.items()}) for side in (0, 1)))
-        for (first, _), pairs in by_rows.items()
-    ]
+    blocks, sides = [], _sides([block for part in parts for block in part.blocks])
+    for (first, _), pairs in by_rows.items():
+        left, right = (padded({i: pair[side] for i, pair in pairs.items()}) for side in (0, 1))
+        blocks.append(Outer(first, left, right, sides))
     lookup = None
     if lookups := {i: part.lookup for i, part in enumerate(parts) if part.lookup}:
         indices = padded({i: each.indices for i, each in lookups.items()}, -1)
         lookup = Lookup(indices, padded({i: each.rows for i, each in lookups.items()}))
-    return Gradient(layout, size, None, _disjoint(blocks, layout), lookup, deferred)
+    return Gradient(layout, size, None, disjoint(blocks, layout), lookup, deferred)
 
 
 def summed(gradient: Gradient, count: int) -> Gradient:

@@ -118,7 +118,7 @@ class Gradient:
                 else replace(factor, images=change(factor.images))
             )
 
-        blocks = [Outer(each.first, change(each.left), changed(each.right)) for each in self.blocks]
+        blocks = [replace(b, left=change(b.left), right=changed(b.right)) for b in self.blocks]
         dense = None if self.dense is None else change(self.dense)
         deferred = [term.map(change) for term in self.deferred]
         return replace(self, blocks=blocks, dense=dense, deferred=deferred)
@@ -198,3 +198,8 @@ class Gradient:
 
 def is_shared(dense: Tensor) -> bool:
     return dense.stride(0) == 0
+
+
+def as_shared(dense: Tensor, size: int) -> Tensor:
+    """[1, R, C] -> [size, R, C], which counts as shared even for one sample."""
+    return dense.as_strided((size, *dense.shape[1:]), (0, *dense.stride()[1:]))

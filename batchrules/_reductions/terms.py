@@ -11,6 +11,8 @@ from torch import Tensor
 from batchrules._reductions import arithmetic, precision
 from batchrules._reductions.deferred import Deferred
 
+LEFT, RIGHT = 1, 2
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -77,6 +79,7 @@ class Outer:
     first: int
     left: Tensor  # [B, T, P]
     right: Tensor | Patches  # [B, T, C]
+    sides: int = LEFT | RIGHT  # Those that may be the gradient of a layer's output.
 
     @property
     def end(self) -> int:
@@ -105,11 +108,12 @@ class Outer:
         return arithmetic.cast(self.left, dtype), arithmetic.cast(right, dtype)
 
     def of(self, samples: Tensor | slice) -> "Outer":
-        return Outer(self.first, self.left[samples], self.right[samples])
+        return Outer(self.first, self.left[samples], self.right[samples], self.sides)
 
     def between(self, first: int, end: int) -> "Outer":
         """Some of its rows."""
-        return Outer(first, self.left[:, :, first - self.first : end - self.first], self.right)
+        left = self.left[:, :, first - self.first : end - self.first]
+        return Outer(first, left, self.right, self.sides)
 
 
 @dataclass(frozen=True)
@@ -171,8 +175,9 @@ class Convolution:
         grad, images = self._sides
         window = tuple(grad.shape[3:]), self.filters[2:], *self.window
         lefts = grad.movedim(2, -1).flatten(1, -2).chunk(self.groups, 2)
+        sides = RIGHT if self.transposed else LEFT
         return [
-            Outer(self.first + i * left.shape[2], left, Patches(channels, *window))
+            Outer(self.first + i * left.shape[2], left, Patches(channels, *window), sides)
             for i, (left, channels) in enumerate(zip(lefts, images.chunk(self.groups, 2)))
         ]
 

@@ -222,7 +222,7 @@ class Job:
         if not isinstance(consumer, Streaming):
             return consumer.add(rows, part)
         if stream is None:  # From the loop.
-            stream = Stream(consumer, rows, Plan(narrow, {}))
+            stream = Stream(consumer, rows, Plan(narrow, {}, looped=True))
             stream.end_pass(part.gradients)
         else:
             sizes = stream.dense_bytes, stream.factor_bytes

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchrules import _torch
 from batchrules._reductions import arithmetic, assembly
-from batchrules._reductions.gradient import Gradient, Layout, is_shared
+from batchrules._reductions.gradient import Gradient, Layout, as_shared, is_shared
 from batchrules._reductions.terms import Formed, Term
 from batchrules._runner.batch import Rows
 
@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     narrow: bool  # Whether it has met 16-bit numbers.
     # By parameter: the bytes of its gradients that a plain step, by checkpointing, does not hold.
     avoidable: Mapping[int, int]
+    looped: bool = False  # Then its gradients come densely.
 
 
 class Transaction(Protocol):
@@ -86,6 +87,8 @@ class Stream:
         if dense is not None and len(dense) > 1 and not is_shared(dense):
             self.dense_bytes[number] = dense.nbytes
         dense = None if dense is None else self._spread(layout.as_matrices(dense))
+        if self._consumer.keeps_factors and terms and dense is not None and self.size == 1:
+            dense = as_shared(dense, 1)  # Or a penalty would cost a lone sample its factors.
         gradient = assembly.assemble(layout, self.size, dense, terms, self._consumer.keeps_factors)
         del dense, terms
         if self.last is not None and number not in self.last:

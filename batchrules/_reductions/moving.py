@@ -1,0 +1,38 @@
+"""Takes gradients to another device, in no more memory than they had."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from batchrules import _torch
+from batchrules._reductions.gradient import Gradient
+from batchrules._reductions.terms import Lookup
+
+
+class Mover:
+    """An input that several layers share moves once, and what is expanded stays so."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._moved: dict[object, Tensor] = {}  # The originals outlive this.
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self._device or tensor.layout != torch.strided or not tensor.numel():
+            return tensor.to(self._device)
+        shape, steps = tensor.shape, tensor.stride()
+        key = _torch.storage_id(tensor), tensor.storage_offset(), shape, steps, tensor.dtype
+        if key not in self._moved:
+            distinct = tensor[tuple(slice(None if step else 1) for step in steps)]
+            moved = distinct.to(self._device)
+            strides = [new if old else 0 for old, new in zip(steps, moved.stride())]
+            self._moved[key] = moved.as_strided(shape, strides)
+        return self._moved[key]
+
+    def gradient(self, gradient: Gradient) -> Gradient:
+        lookup = gradient.lookup
+        return replace(
+            gradient.map(self.tensor),
+            layout=replace(gradient.layout, device=self._device),
+            lookup=lookup and Lookup(self.tensor(lookup.indices), self.tensor(lookup.rows)),
+        )
