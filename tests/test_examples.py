@@ -243,6 +243,41 @@ def test_attribution(run, tmp_path):
         rank("été")
 
 
+@pytest.mark.filterwarnings("error:lazy_grad")
+def test_influence(run, tmp_path):
+    names = {0: "NO", 1: "YES"}
+    kind = "DistilBertForSequenceClassification"
+    model = tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+    sentences, fits = tmp_path / "sentences.tsv", tmp_path / "fits"
+    sentences.write_text("\n".join(f"{i}\t{line}" for line in LINES[:4] for i in names), "utf-8")
+
+    def rank(*options):
+        options = ["--sentences", sentences, "--model", model, "--curvature", fits, *options]
+        heading, *lines = run("attribution.py", "a dull film", *options).splitlines()
+        pairs = (line.split("  ", 1) for line in lines)
+        return heading, {sentence: float(score) for score, sentence in pairs}
+
+    # The inverse is positive definite, so the query helps itself and its opposite does harm.
+    heading, scores = rank("--batch", 3)
+    same, other = ("YES", "NO") if "YES" in heading else ("NO", "YES")
+    assert scores[f"{same}  a dull film"] > 0 > scores[f"{other}  a dull film"]
+    assert len(scores) == 8 and list(scores.values()) == sorted(scores.values(), reverse=True)
+
+    (file,) = fits.iterdir()
+    written = file.stat().st_mtime_ns
+    assert rank("--batch", 8)[1] == pytest.approx(scores, rel=2e-3)
+    assert file.stat().st_mtime_ns == written
+    assert len(rank("--layers", "classifier", "--top", 1)[1]) == 2 == len(list(fits.iterdir()))
+
+    os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(SystemExit, match="is damaged"):
+        rank()
+    with pytest.raises(SystemExit, match="no linear layer"):
+        rank("--layers", "distilbert.embeddings")
+    with pytest.raises(SystemExit, match=r"--layers: .*nothing"):
+        rank("--layers", "nothing")
+
+
 def test_the_store_is_whole_or_absent_and_is_ranked_in_pieces(run, tmp_path, monkeypatch):
     store, path = importlib.import_module("projection_store"), tmp_path / "store.npy"
     rows, query = torch.randn(50, 4), torch.randn(4)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from curvature import loop_covariances
+from per_sample import loop_gradients
+from reductions import assert_near
 from torch.utils.data import DataLoader
 
 import batchrules
@@ -56,8 +59,29 @@ def attribution(word):
     return code
 
 
+def test_influence_is_that_of_the_whole_matrices(classifier):
+    page = run(attribution("keep_factors") + attribution("logra"), **classifier)
+    model, loss, data = page["model"], page["loss"], page["train"].dataset.tensors
+    train = loop_gradients(model, loss, *data)
+    queries = loop_gradients(model, loss, *page["queries"].dataset.tensors)
+    influence = kfac = 0
+    for name, pair in loop_covariances(model, loss, *data).items():
+        if name.startswith("bert.encoder"):
+            for found, expected in zip(page["sums"][name], pair):
+                assert_near(found, expected)
+            ours, theirs = train[name].flatten(1), queries[name].flatten(1)
+            basis = torch.kron(*(side.contiguous() for side in page["bases"][name]))
+            values = (ours @ basis.T).square().mean(0)
+            fisher = basis.T @ torch.diag(values + 0.1 * values.mean()) @ basis
+            influence += ours @ torch.linalg.solve(fisher, theirs.T)
+            kfac += ours @ torch.kron(*(m.contiguous() for m in page["inverses"][name])) @ theirs.T
+    assert_near(page["influence"], influence, 1e-3)
+    assert_near(page["kfac"], kfac, 1e-3)
+    assert {each.shape for each in page["logra"].values()} == {(8, 4, 4)}
+
+
 def test_projections_estimate_the_exact_products(classifier):
-    page = run(attribution("lazy_grad"), **classifier)
+    page = run(attribution(".project("), **classifier)
 
     def looped(loader):
         parameters = list(page["model"].parameters())
