@@ -230,8 +230,7 @@ def test_a_card_multiplies_in_bfloat16_with_few_launches():
         model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(depth))).to("meta").bfloat16()
         clipped = clipped_grad(model, lambda m, x: m(x).sum(), 1.0)
         x = torch.empty(8, 16, 256, device="meta", dtype=torch.bfloat16)
-        with mock.patch("batchrules._runner.check.Check.fault", return_value=None):
-            clipped(x)
+        clipped(x)
         with Operators() as operators:
             clipped(x)
         return operators.calls
