@@ -15,30 +15,33 @@ _STRIP = 192  # Fewer columns or tokens than this do not repay a product of thei
 
 def covariances(gradient: Gradient) -> tuple[Tensor, Tensor]:
     """[R, R] and [C, C], of its blocks. Each block of rows counts as a layer of its own."""
-    layout = gradient.layout
-    left, right = (layout.zeros(side, side) for side in (layout.rows, layout.columns))
-    count = gradient.size * max(block.tokens for block in gradient.blocks)
+    layout, size = gradient.layout, gradient.size
+    count = size * max(block.tokens for block in gradient.blocks)
     in_strips = layout.device.type == "cpu" and count >= _STRIP
+    lefts, right = [], _Square(in_strips)
     for block in gradient.blocks:
-        own = left[block.first : block.end, block.first : block.end]
-        step = gradient.size
+        left, step = _Square(in_strips), size
         if isinstance(block.right, Patches):  # They are many times the size of their images.
             step = max(1, 8 * linear.tile_size(gradient) // block.held)
-        for start in range(0, gradient.size, step):
-            factors = _without_padding(block.of(slice(start, start + step)), layout.wide)
-            for total, factor in zip((own, right), factors):
-                _add_square(total, factor, in_strips)
-    if in_strips:
-        for block in gradient.blocks:
-            _mirror(left[block.first : block.end, block.first : block.end])
-        _mirror(right)
-    return left, right
+        for start in range(0, size, step):
+            some = block if step >= size else block.of(slice(start, start + step))
+            for square, factor in zip((left, right), _without_padding(some, layout.wide)):
+                square.add(factor)
+        lefts.append(left.finish())
+    if len(lefts[0]) == layout.rows:
+        return lefts[0], right.finish()
+    whole = layout.zeros(layout.rows, layout.rows)
+    for block, own in zip(gradient.blocks, lefts):
+        whole[block.first : block.end, block.first : block.end] = own
+    return whole, right.finish()
 
 
 def _without_padding(block: Outer, wide: torch.dtype) -> list[Tensor]:
     """[N, P] and [N, C]. Padding has inputs like any token's, and is known by its zero gradient."""
     left, right = (factor.flatten(0, 1) for factor in block.operands(wide))
     gradients = [each for each, side in ((left, LEFT), (right, RIGHT)) if block.sides & side]
+    if left.is_cpu and all(each[:, 0].all() for each in gradients):
+        return [left, right]
     nonzero = ((each.amax(1) != 0) | (each.amin(1) != 0) for each in gradients)
     counts = functools.reduce(torch.logical_and, nonzero)
     if not counts.is_cpu:  # Selecting would wait for the device.
@@ -49,24 +52,38 @@ def _without_padding(block: Outer, wide: torch.dtype) -> list[Tensor]:
     return [each.index_select(0, places) for each in (left, right)]
 
 
-def _strips(side: int) -> list[slice]:
-    count = max(1, min(8, side // _STRIP))
-    width = -(-side // (32 * count)) * 32
-    return [slice(start, start + width) for start in range(0, side, width)]
+class _Square:
+    """A sum of factor^T factor. In strips, the part below the diagonal is only copied."""
 
+    def __init__(self, in_strips: bool) -> None:
+        self._in_strips = in_strips
+        self._total: Tensor | None = None
+        self._strips = [slice(0, None)]
 
-def _add_square(total: Tensor, factor: Tensor, in_strips: bool) -> None:
-    """Adds factor^T factor. In strips, it leaves the part below the diagonal to `_mirror`."""
-    if not len(factor):
-        return
-    for strip in _strips(len(total)) if in_strips else [slice(0, None)]:
-        rest = slice(strip.start, None)
-        arithmetic.add_product(total[strip, rest], factor[:, strip].T, factor[:, rest])
+    def add(self, factor: Tensor) -> None:
+        side, is_first = factor.shape[1], self._total is None
+        if self._total is None:
+            self._total = factor.new_empty(side, side, dtype=precision.wide(factor.dtype))
+            if self._in_strips and (count := min(8, side // _STRIP)) > 1:
+                width = -(-side // (32 * count)) * 32
+                self._strips = [slice(start, start + width) for start in range(0, side, width)]
+        if not len(factor):
+            factor = factor.new_zeros(1, side)
+        for strip in self._strips:
+            rest = slice(strip.start, None)
+            total, a, b = self._total[strip, rest], factor[:, strip].T, factor[:, rest]
+            if not is_first:
+                arithmetic.add_product(total, a, b)
+            elif factor.dtype == total.dtype:
+                total.addmm_(a, b, beta=0)
+            else:
+                total.copy_(arithmetic.matrix_product(a, b))
 
-
-def _mirror(total: Tensor) -> None:
-    for strip in _strips(len(total))[:-1]:
-        total[strip.stop :, strip] = total[strip, strip.stop :].T
+    def finish(self) -> Tensor:
+        assert self._total is not None
+        for strip in self._strips[:-1]:
+            self._total[strip.stop :, strip] = self._total[strip, strip.stop :].T
+        return self._total
 
 
 def transformed(
