@@ -79,7 +79,17 @@ def reused():
     return nn.Sequential(layer, nn.Tanh(), layer), output_loss, torch.randn(4, 3, 5)
 
 
+def zero_inputs(layer, *shape):
+    """Their gradients count, though they add nothing to the weight's."""
+    x = torch.randn(3, *shape)
+    x[1] = 0
+    return layer, lambda model, x: model(x)[:, :2].exp().sum(), x
+
+
 CASES = {
+    "zeros in a linear layer": lambda: zero_inputs(nn.Linear(4, 5), 3, 4),
+    "zeros in a transposed one": lambda: zero_inputs(Conv1D(4, 5), 3, 4),
+    "zeros in a convolution": lambda: zero_inputs(nn.Conv2d(2, 3, 2), 2, 4, 4),
     "tied": lambda: (Text(True), text_loss, *padded_text()),
     "untied": lambda: (Text(False), text_loss, *padded_text()),
     "split": lambda: (Text(True), cut_loss, *padded_text()),

@@ -190,8 +190,7 @@ class LazyGradients:
 
         They are the sums of g g^T and of a a^T over all samples and tokens, where g is the gradient
         of the layer's output and a is its input. They change places for a weight that is stored
-        transposed. A token whose g is zero, as padding's is, adds to neither. Nor does one whose
-        a is zero, except in a convolution.
+        transposed. A token whose g is zero, as padding's is, adds to neither.
 
         Biases, embeddings and stacked experts are left out. So are a head over the vocabulary and
         any weight with a side above 16384, unless `max_side` is given: then that is the limit.

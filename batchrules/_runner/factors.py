@@ -17,7 +17,7 @@ from batchrules._loader import library
 from batchrules._reductions.experts import Experts
 from batchrules._reductions.gradient import Layout, is_shared
 from batchrules._reductions.head import Head
-from batchrules._reductions.terms import Convolution, Lookup, Outer, Term
+from batchrules._reductions.terms import LEFT, RIGHT, Convolution, Lookup, Outer, Term
 from batchrules._runner.isolation.model import Model
 from batchrules._runner.streaming import Plan, Stream
 
@@ -83,9 +83,9 @@ def _tokens(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1, tensor.shape[-1])
 
 
-@_receives("Tensor left, Tensor right")
-def _outer(first: int, left: Tensor, right: Tensor) -> list[Term]:
-    return [Outer(first, _tokens(left), _tokens(right))]
+@_receives("Tensor left, Tensor right, bool grad_is_left")
+def _outer(first: int, left: Tensor, right: Tensor, grad_is_left: bool) -> list[Term]:
+    return [Outer(first, _tokens(left), _tokens(right), LEFT if grad_is_left else RIGHT)]
 
 
 @_receives(

@@ -132,10 +132,11 @@ struct Block {
     hand_over(name, {parameter, first}, tensors, options);
   }
 
-  // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D].
-  void emit_outer(const Tensor& left, const Tensor& right) const {
+  // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D]. One is the gradient
+  // of the layer's output, and the other its input.
+  void emit_outer(const Tensor& left, const Tensor& right, bool grad_is_left = true) const {
     const Tensors factors = transposed ? Tensors{right, left} : Tensors{left, right};
-    if (!places.defined()) return emit("batchrules::_outer", factors);
+    if (!places.defined()) return emit("batchrules::_outer", factors, {grad_is_left != transposed});
     emit("batchrules::_placed_outer", {factors[0], factors[1], places});
   }
 };
@@ -451,8 +452,9 @@ class Rewiring {
     }
     if (const auto block = weight_at(node.next_edge(first + 1))) {
       if (a.has_hooks()) note_recomputed(*block, node, -1);
-      cut(node, first + 1, *block,
-          [block, &node, &a](const Tensor& grad) { block->emit_outer(peek(node, a), grad); });
+      cut(node, first + 1, *block, [block, &node, &a](const Tensor& grad) {
+        block->emit_outer(peek(node, a), grad, /*grad_is_left=*/false);
+      });
     }
   }
 
