@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from per_sample import loop_gradients, output_loss
 from reductions import assert_bounded, assert_near, flat, given_gradient, length
+from test_reductions import DENSE_USES, LAYERS, USES
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -239,3 +240,25 @@ def test_a_card_multiplies_in_bfloat16_with_few_launches():
     assert torch.float64 not in itertools.chain(*(dtypes for _, dtypes in deep))
     assert all(dtypes[:2] == [torch.bfloat16] * 2 for op, dtypes in deep if op in PRODUCTS)
     assert len(deep) - len(shallow) <= 10 * 9
+
+
+@pytest.mark.parametrize("name", [*USES, *DENSE_USES, *LAYERS])
+@pytest.mark.parametrize("way", ["bfloat16, portable", "float16, portable", "tf32"], indirect=True)
+def test_every_use_of_a_weight(way, name):
+    dtype, _ = way
+    if name in LAYERS:
+        (make, draw), loss = LAYERS[name], output_loss
+        model = make()
+    else:
+        (use, draw), model = (USES | DENSE_USES)[name], nn.ParameterList([torch.randn(40, 40) / 6])
+        loss = lambda m, x: output_loss(lambda: use(m[0], x).sin())
+    model, x = model.to(dtype), draw()
+    x = x.to(dtype) if x.is_floating_point() else x
+    try:
+        expected = loop_gradients(model, loss, x)
+    except RuntimeError:
+        pytest.skip("it has float32 tensors of its own")
+    clipped = clipped_grad(model, loss, 0.03, strict=True)
+    found = flat({k: total[None] for k, total in clipped(x).sum.items()})[0]
+    assert_near(found, 0.03 * F.normalize(flat(expected)).sum(0), 0.04)
+    assert 0.98 * 0.03 < length(clipped(x[:1]).sum) <= 0.03

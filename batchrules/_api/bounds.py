@@ -49,8 +49,8 @@ def groups_of(max_norm: MaxNorm, model: Model) -> tuple[list[int], list[float]]:
             )
     numbers: dict[str, int] = {}
     owners = []
-    for name, parameter in zip(model.names, model.parameters):
-        found = sorted(keys[id(parameter)])
+    for name, identity in zip(model.names, map(id, model.parameters)):
+        found = sorted(keys[identity])
         if len(found) != 1:
             how = f"the keys {' and '.join(map(repr, found))} cover" if found else "no key covers"
             raise ValueError(

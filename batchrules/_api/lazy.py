@@ -293,7 +293,7 @@ class LazyGradients:
             layout = self._gradients[name].layout
             for i, (matrix, side) in enumerate(zip(pair, (layout.rows, layout.columns))):
                 if matrix is not None:
-                    shape = getattr(matrix, "shape", ())
+                    shape: tuple[int, ...] = getattr(matrix, "shape", ())
                     count = max(shape[0], 1) if len(shape) == 2 else side
                     what = f"maps[{name!r}][{i}]"
                     self._check_tensor("transformed", what, matrix, (count, side), real=True)

@@ -45,9 +45,8 @@ class Squares:
         self._measure(groups)
 
         self._sums = self._joined(self._rows)
-        self._constants = arithmetic.constant(tuple(self._weights), self._device, self._dtype)[
-            ..., None
-        ]
+        constants = arithmetic.constant(tuple(self._weights), self._device, self._dtype)
+        self._constants = constants[:, :, None]
         margins = self._sums.abs().mul_(self._constants[:, : len(SUMS)]).sum(1)
         self._places = None if self._count == 1 else arithmetic.upload(self._owners, self._device)
         self.values = self._by_group(self._sums[:, VALUE], self._places)

@@ -20,9 +20,8 @@ def sum_of_squares(gradient: Gradient) -> Tensor:
             squared = lookup and Lookup(lookup.indices, lookup.rows.square())
             return linear.weighted_sum(Gradient(layout, gradient.size, lookup=squared), None)
         if not lookup and all(block.tokens == 1 for block in gradient.blocks):
-            blocks = [
-                Outer(b.first, *map(torch.square, b.factors(layout.wide))) for b in gradient.blocks
-            ]
+            pairs = [(block.first, *block.factors(layout.wide)) for block in gradient.blocks]
+            blocks = [Outer(first, left.square(), right.square()) for first, left, right in pairs]
             return linear.weighted_sum(Gradient(layout, gradient.size, blocks=blocks), None)
     if not gradient.is_factored:
         return _squares_of_columns(gradient.formed().flatten(1), gradient).view(

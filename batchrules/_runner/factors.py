@@ -138,8 +138,8 @@ def _head(first: int, *values: Any) -> list[Term]:
     head = Head(first, tuple(tokens), weight[0], bias[:1] if shared and bias is not None else bias)
     if shared and not transposed and head.pays:
         return [head]
-    factors = head.left(slice(0, len(head.weight))), head.right
-    return [Outer(first, *factors[:: -1 if transposed else 1])]
+    left, right = head.left(slice(0, len(head.weight))), head.right
+    return [Outer(first, right, left) if transposed else Outer(first, left, right)]
 
 
 @_receives("Tensor grad, Tensor indices, Tensor? places, int padding, bool by_frequency")

@@ -90,10 +90,8 @@ class Run:
             self._enter_aids(stack, sample[0], level, grad_level)
             with interrupts.Allowed():
                 loss, aux = problem.evaluate(sample)
-                if target:
-                    found, stream = [], self._streamed(loss, rows, level, target, watch)
-                else:
-                    found, stream = self._gradients(loss, torch.ones_like(loss)), None
+                stream = target and self._streamed(loss, rows, level, target, watch)
+                found = [] if stream else self._gradients(loss, torch.ones_like(loss))
 
         losses = _torch.unbatched(loss, level, size)
         _refuse_hidden_parameters(problem, weights, losses)
