@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import pickle
 
@@ -19,7 +20,7 @@ from reductions import (
     weighted,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import batchrules
 from batchrules import clipped_grad, lazy_grad
@@ -181,6 +182,38 @@ def test_both_passes_see_one_dropout_mask(eager):
         torch.manual_seed(1)
         results.append(clipped_grad(each, output_loss, 1.0)(ids).sum)
     assert_same(*results)
+
+
+class UsesUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.slope.mul_(grad)
+
+
+@pytest.mark.parametrize("cause", ["selective", "function"])
+def test_a_graph_that_cannot_be_used_twice(cause, eager):
+    model, ids = Deep(dropout=0.5), torch.randint(40, (12, 8))
+    saves = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.tanh.default])
+    options = {"context_fn": saves} if cause == "selective" else {}
+
+    def loss(model, ids, checkpointed=True):
+        output = (
+            checkpoint(model, ids, use_reentrant=False, **options) if checkpointed else model(ids)
+        )
+        return weighted_sum(UsesUp.apply(output) if cause == "function" else output)
+
+    results = []
+    for each in (counted(loss), counted(functools.partial(loss, checkpointed=False))):
+        clipped = clipped_grad(model, each, 1.0, strict=True)
+        clipped(ids), each.runs.clear(), torch.manual_seed(1)
+        results.append((clipped(ids).sum, len(each.runs)))
+    assert_same(results[0][0], results[1][0])
+    assert [runs for _, runs in results] == [2, 1]
 
 
 def test_a_second_pass_is_taken_only_where_it_saves_much():

@@ -10,6 +10,7 @@ from batchrules._loader import switch
 from batchrules._runner import causes, vectorised
 from batchrules._runner.batch import Rows
 from batchrules._runner.causes import Failure
+from batchrules._runner.isolation.random_state import TorchRandomState
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.loop import ParameterWrite
 from batchrules._runner.problem import LossError, Part, Problem
@@ -48,7 +49,7 @@ class Attempts:
             needs = replace(self._exhausted, state=self._exhausted.state | needs.state)
         self._exhausted = None
 
-        def once() -> tuple[Outcome, Notes]:
+        def one_run(target: vectorised.Target | None) -> tuple[Outcome, Notes]:
             branches.taken.clear()
             kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
             run = vectorised.Run(problem, needs, branches, kept)
@@ -58,6 +59,15 @@ class Attempts:
                 snapshot.restore()
                 if (left := run.escapes.settle()) and problem.bounded:
                     self._kept = list(map(TensorWeakRef, left))
+
+        def once() -> tuple[Outcome, Notes]:
+            noise = TorchRandomState() if needs.new_graphs else None
+            outcome, notes = one_run(target)
+            stream = outcome.stream if isinstance(outcome, Part) else None
+            if not (noise and target and stream and stream.passes_left):
+                return outcome, notes
+            noise.rewind()
+            return one_run(target._replace(stream=stream))
 
         while True:
             outcome, notes = once()

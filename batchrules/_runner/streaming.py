@@ -52,7 +52,7 @@ class Stream:
     def __init__(self, consumer: Streaming, rows: Rows, plan: Plan, checked: bool = False) -> None:
         self._consumer, self._layouts, self.size = consumer, consumer.layouts, len(rows)
         self._transaction = consumer.begin(rows, plan)
-        self.passes = self._transaction.passes
+        self.passes = self.passes_left = self._transaction.passes
         self._terms: dict[int, list[Term]] = {}
         self._finished: set[int] = set()
         self._versions: list[tuple[Tensor, int]] = []
@@ -103,6 +103,7 @@ class Stream:
                     self.finish(number, dense[number])
                 dense[number] = None
         self._finished.clear()
+        self.passes_left -= 1
 
     def was_overwritten(self) -> bool:
         """Whether the backward pass has written to a factor after handing it over."""

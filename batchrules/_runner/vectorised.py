@@ -50,6 +50,7 @@ def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
 class Target(NamedTuple):
     consumer: Streaming
     is_checked: Callable[[], bool]  # After the forward pass: whether this run will be.
+    stream: Stream | None = None  # Of an earlier run, whose consumer wants another pass.
 
 
 class Run:
@@ -156,13 +157,17 @@ class Run:
     ) -> Stream:
         plan, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
         with unwatched():
-            stream = Stream(target.consumer, rows, plan, target.is_checked())
+            stream = target.stream or Stream(target.consumer, rows, plan, target.is_checked())
+        passes = 1 if self._needs.new_graphs else stream.passes
+        self.notes.kept_graph = passes > 1
+        if passes > 1 and any(map(_torch.function_of, graph_nodes(loss))):
+            raise RuntimeError("an autograd.Function may use up what it has kept for backward")
         # From a seed that the samples share, the gradient of a penalty is computed and held once.
         self.notes.shared_seed = mixed and not self._needs.own_seeds
         seed = torch.ones_like(loss)
         if self.notes.shared_seed:
             seed = torch.ones((), dtype=loss.dtype, device=loss.device)
-        for left in reversed(range(stream.passes)):
+        for left in reversed(range(passes)):
             with factors.sent_to(stream, self._needs.copied_factors):
                 rest = self._gradients(loss, seed, retain=left > 0)
             if stream.was_overwritten():

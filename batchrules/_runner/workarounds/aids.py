@@ -29,6 +29,7 @@ class Notes:
     place: Any = None  # Where real numbers that differ by sample have ended it.
     shared_seed: bool = False  # Whether its backward pass began with one tensor for all samples.
     overwritten: bool = False  # Whether that wrote to a factor after handing it over.
+    kept_graph: bool = False  # Whether it meant to go backward twice through one graph.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Aids:
     leaves: tuple[TensorWeakRef, ...] = ()  # The loss may differentiate by these.
     own_seeds: bool = False  # A backward formula writes each sample's values into its gradient.
     copied_factors: bool = False
+    new_graphs: bool = False  # Each backward pass has a forward pass of its own.
 
     def with_leaves(self, leaves: list[Tensor]) -> "Aids":
         known = [ref for ref in self.leaves if ref() is not None]
@@ -58,6 +60,7 @@ class Aids:
                 inputs=self.inputs or notes.inputs,
                 own_seeds=self.own_seeds or notes.shared_seed,
                 copied_factors=self.copied_factors or notes.overwritten,
+                new_graphs=self.new_graphs or notes.kept_graph,
             ),
             replace(self, aids=frozenset(ALL_AIDS)),
             replace(self, own_state=bool(self.state)),
