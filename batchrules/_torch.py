@@ -150,8 +150,11 @@ can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks befo
 
 def version_witness(tensor: Tensor) -> Tensor:
     """It shares the tensor's version, and does not keep its memory."""
-    witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
+    # A dispatch mode must not take this for work on the tensor. Below one, views share no version.
+    views = torch._C.DispatchKey.ADInplaceOrView
+    with torch._C._DisableTorchDispatch(), torch._C._SetExcludeDispatchKeyGuard(views, False):
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
     return witness
 
 

@@ -20,6 +20,7 @@ from reductions import (
     weighted,
 )
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import batchrules
@@ -339,6 +340,11 @@ def test_aux_comes_in_the_order_of_the_batch(entry, size):
     assert torch.equal(result.aux["x"], x) and result.aux["none"] is None
 
 
+class PassesOn(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
 class ClampsInPlace(torch.autograd.Function):
     """A straight-through estimator."""
 
@@ -351,13 +357,16 @@ class ClampsInPlace(torch.autograd.Function):
         return grad.clamp_(-0.1, 0.1)
 
 
-def test_a_factor_that_is_overwritten_later():
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, PassesOn])
+def test_a_factor_that_is_overwritten_later(mode):
     """The sum gives both branches one gradient, which the layer hands over before the clamp."""
     model, x = nn.ModuleList([nn.Linear(20, 20), nn.Linear(20, 20)]), torch.randn(5, 20)
     loss = lambda m, x: (ClampsInPlace.apply(m[0](x)) + m[1](x)).square().sum()
     gradients_of = lazy_grad(model, loss, strict=True)
     for _ in range(2):
-        assert_same(gradients_of(x).dense(), loop_gradients(model, loss, x))
+        with mode():
+            found = gradients_of(x)
+        assert_same(found.dense(), loop_gradients(model, loss, x))
 
 
 @paths

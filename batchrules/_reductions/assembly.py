@@ -16,13 +16,13 @@ from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Ter
 
 def _stay_factored(layout: Layout, terms: Sequence[Term]) -> bool:
     """Whether they are smaller than the gradient. Then the norm is cheaper from them too."""
-    held = 0
+    held = 0.0
     for term in terms:
         # Where factors are rounded, patches are cut, held and read several times over.
         dear = isinstance(term, Convolution) and precision.rounds(
             layout.device, term.grad.itemsize == 2
         )
-        held += term.held * (3 if dear else 1)
+        held += term.held * (1.5 if dear else 1)
     return held < layout.rows * layout.columns
 
 

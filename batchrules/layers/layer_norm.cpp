@@ -95,8 +95,8 @@ Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& m
   return by_formula(grad, x, statistics, weight, dims, wanted);
 }
 
-// In one pass, and rounded to the dtype of x, as the layer's output is. Wider copies would cost a
-// card a tenth of a transformer's step.
+// In one pass, and rounded to the dtype of x, as the layer's output is. A card would spend up to a
+// tenth of a transformer's step on wider copies.
 Tensor standardise_in_kind(const Tensor& x, const Statistics& statistics) {
   const auto &mean = statistics.mean, &rstd = statistics.rstd;
   Tensor normal = at::empty_like(expand_lanes(x, count_lanes({x, mean, rstd})));
@@ -113,10 +113,12 @@ Affine<> portable_backward(const Tensor& grad, const Tensor& x, const Tensor& me
       wanted.x &&
       (mean.defined() || (x.sym_numel() != 0 && has_kernel("aten::_fused_rms_norm_backward", x)));
   wanted.x &= !native;
-  const bool narrow = wanted.weight && !wanted.x && x.scalar_type() == at::kBFloat16;
-  wanted.weight &= !narrow;
+  // float16 could overflow in the product with the gradient.
+  const bool in_kind = wanted.weight && !wanted.x &&
+                       (x.scalar_type() == at::kBFloat16 || (!x.is_cpu() && x.itemsize() > 2));
+  wanted.weight &= !in_kind;
   Affine<> grads = by_formula(grad, x, statistics, weight, dims, wanted);
-  if (narrow) {
+  if (in_kind) {
     grads.weight = sum_over(grad * standardise_in_kind(x, statistics), dim_range(1, x.dim() - dims),
                             statistics_dtype(x));
   }
