@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, lazy_grad
-from batchrules._reductions import arithmetic
+from batchrules._reductions import arithmetic, clipping
 
 SIZE = 4
 paths = pytest.mark.parametrize(
@@ -269,3 +269,15 @@ def test_one_warning_names_a_large_parameter_that_is_held_densely(reduce):
         with pytest.warns(UserWarning, match=r"0\.weight is held densely.*chunk_size"):
             masked(x)
         masked(x[1:])
+
+
+def test_a_clipped_sum_of_experts_reads_nothing_back():
+    """A meta tensor has no values to wait for."""
+    model = nn.ParameterDict({"w": torch.empty(4, 64, 128, device="meta", dtype=torch.bfloat16)})
+    batch = torch.empty(SIZE, 8, 64).to(model.w), routed(8)[1].to("meta")
+    gradient = lazy_grad(model, lambda m, *sample: grouped(m.w, *sample).sum())(*batch)._gradients[
+        "w"
+    ]
+    sums, bound = {}, torch.ones(1, 1, device="meta")
+    clipping.add_clipped(sums, [{0: gradient}], clipping.Bound(bound, bound, 0, 1, rounds=True))
+    assert gradient.experts and sums[0].dtype == torch.float32

@@ -48,6 +48,11 @@ class Experts(Deferred):
         dtype = self.operand_dtype(wide)
         return [precision.as_operand(arithmetic.cast(each, dtype)) for each in (left, right)]
 
+    @functools.cached_property
+    def _rows(self) -> list[Tensor]:
+        """Both factors, [B * T, *]."""
+        return [each.flatten(0, 1) for each in self.tokens[:2]]
+
     # Each sample's tokens by expert. This waits for the device.
 
     @functools.cached_property
@@ -66,9 +71,10 @@ class Experts(Deferred):
         places = order.gather(
             1, (starts[:, numbers, None] + ranks).flatten(1).clamp_(max=length - 1)
         )
-        samples = torch.arange(size, device=order.device)[:, None]
+        places += torch.arange(0, size * length, length, device=order.device)[:, None]
         left, right = (
-            each[samples, places].view(size * len(some), len(ranks), -1) for each in self.tokens[:2]
+            each.index_select(0, places.flatten()).view(size * len(some), len(ranks), -1)
+            for each in self._rows
         )
         return left, right, (ranks >= counts[:, numbers, None]).flatten(0, 1)
 
@@ -117,25 +123,34 @@ class Experts(Deferred):
         lefts, rights = (arithmetic.product(a, a.mT) for a in self._operands(left, right, wide))
         unused = experts == self.count
         energy = (lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)).masked_fill_(unused, 0)
-        apart = experts[:, :, None] != experts.masked_fill(unused, -1)[:, None]
+        ids = experts.int()
+        apart = ids[:, :, None] != ids.masked_fill(unused, -1)[:, None]
         terms = lefts.mul_(rights).masked_fill_(apart, 0)
         diagonals = terms.diagonal(0, 1, 2)
         reaches = terms.new_zeros(len(terms), self.count + 1).scatter_add_(
             1, experts, diagonals.sqrt()
         )
-        sums = [terms.sum((1, 2)), torch.linalg.vector_norm(terms, 1, (1, 2))]
-        return torch.stack([*sums, reaches.square_().sum(1), diagonals.sum(1), energy.sum(1)])
+        sums = [reaches.square_().sum(1), diagonals.sum(1), energy.sum(1)]
+        return torch.stack([terms.sum((1, 2)), terms.abs_().sum((1, 2)), *sums])
 
     # Weighted sums.
 
-    def add_weighted(self, total: Tensor, weights: Tensor | None) -> None:
-        """To the parameter's [rows, columns], in place."""
-        left, right, experts = self.tokens
+    def add_weighted(self, total: Tensor, weights: Tensor | None, is_blank: bool) -> None:
+        """To the parameter's [rows, columns], in place. If it `is_blank`, it may hold anything."""
+        (left, right), experts = self._rows, self.tokens[2]
         rows = total[self.first : self.first + self.count * self.height]
-        matrices = rows.view(self.count, left.shape[2], right.shape[2])
+        matrices = rows.view(self.count, left.shape[1], right.shape[1])
         weights = None if weights is None else weights[:, None].expand_as(experts).flatten()
-        left, right, experts = left.flatten(0, 1), right.flatten(0, 1), experts.flatten()
-        order, counts = experts.argsort(stable=True), _counts(experts[None], self.count)[0]
+        order = experts.flatten().argsort(stable=True)
+        counts = _counts(experts.reshape(1, -1), self.count)[0]
+        fused = weights is not None and left.dtype == right.dtype == total.dtype
+        fused = (
+            fused
+            and arithmetic.has_kernels(total)
+            and not precision.rounding(left.dtype, left.device)
+        )
+        if is_blank and not (fused and len(rows) == len(total)):
+            total.zero_()
 
         def pieces(places: Tensor, padding: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
             a, b = (each.index_select(0, places) for each in (left, right))
@@ -151,8 +166,15 @@ class Experts(Deferred):
         if precision.is_fused(total.device):  # There is no device to wait for.
             sizes = counts.tolist()
             for matrix, places in zip(matrices, order[: sum(sizes)].split(sizes)):
-                for a, b in pieces(places, None) if len(places) else ():
-                    arithmetic.add_product(matrix, a.T, b)
+                if fused and weights is not None and len(places):
+                    a, b = (each.index_select(0, places)[:, None] for each in (left, right))
+                    product = torch.ops.batchrules._weighted_product.default
+                    product(matrix, a, b, weights[places], not is_blank)
+                elif len(places):
+                    for a, b in pieces(places, None):
+                        arithmetic.add_product(matrix, a.T, b)
+                elif is_blank:
+                    matrix.zero_()
             return
         owners, slots, padding = _tiles(counts, len(order))
         step = max(1, 4 * arithmetic.tile_size(total.device) // matrices[0].numel())

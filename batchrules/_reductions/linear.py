@@ -43,14 +43,18 @@ def deferred_sum(
     sum must get the very numbers that were measured.
     """
     layout = gradient.layout
-    total = layout.zeros(layout.rows, layout.columns) if total is None else total
+    is_blank = total is None
+    if total is None:
+        total = torch.empty(layout.rows, layout.columns, dtype=layout.wide, device=layout.device)
     if experts := gradient.experts:
-        (experts if samples is None else experts.of(samples)).add_weighted(total, weights)
+        (experts if samples is None else experts.of(samples)).add_weighted(total, weights, is_blank)
         return total
+    total = total.zero_() if is_blank else total
     for first, tile in gradient.tiles(tile_height(gradient)):
         tile = tile if samples is None else tile[samples]
         tile = tile if weights is None else tile.mul_(weights[:, None, None])
         total[first : first + tile.shape[1]].add_(tile.sum(0))
+        del tile  # Before the next is formed.
     return total
 
 

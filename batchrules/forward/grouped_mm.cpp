@@ -1,9 +1,13 @@
 // The matrix product of mixture-of-experts layers. `ends` [G] cuts one dimension into groups, and
 // differs from sample to sample. Its derivatives are calls of the same operator.
+#include <ATen/Parallel.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "batchrules/core/devices.h"
 #include "batchrules/core/indices.h"
 #include "batchrules/core/rules.h"
 #include "batchrules/core/sample_values.h"
+#include "batchrules/layers/linear.h"
 
 namespace batchrules {
 namespace {
@@ -60,9 +64,53 @@ class Groups {
   Tensor rows_, unused_, ends_;
 };
 
+// Whether it has values in memory, and nothing records or traces what is done with it.
+bool is_plain(const Tensor& tensor) {
+  return tensor.is_cpu() && !at::isTensorSubclassLike(tensor) && !may_get_gradient(tensor) &&
+         !tensor._fw_grad(0).defined();
+}
+
+// [B, M, K] x [G, K, N] with ends [B, G], in float32. Each matrix's rows are gathered, multiplied
+// and put back while they are in the cache.
+Tensor one_group_at_a_time(const Tensor& a, const Tensor& b, const Tensor& ends) {
+  const int64_t size = a.size(0), length = a.size(1), groups = b.size(0), width = b.size(2);
+  const auto given = ends.accessor<int, 2>();
+  std::vector<Dims> members(groups + 1);  // The last are in no group.
+  for (int64_t sample = 0; sample < size; ++sample) {
+    for (int64_t group = 0, row = 0; group <= groups; ++group) {
+      const int64_t end = group == groups ? length : given[sample][group];
+      RULE_CHECK(group == groups || end >= (group ? given[sample][group - 1] : 0),
+                 "offs must not be negative, and must not decrease");
+      for (; row < std::min(end, length); ++row) members[group].push_back(sample * length + row);
+    }
+  }
+  const Tensor rows = a.flatten(0, 1), result = at::empty({size * length, width}, a.options());
+  float* const out = result.data_ptr<float>();
+  for (const int64_t row : members.back()) std::fill_n(out + row * width, width, 0.f);
+  for (int64_t group = 0; group < groups; ++group) {
+    Dims& places = members[group];
+    if (places.empty()) continue;
+    const Tensor index = at::from_blob(places.data(), {std::ssize(places)}, at::kLong);
+    const Tensor product =
+        fastest_product(rows.index_select(0, index).unsqueeze(0), b.narrow(0, group, 1), {})
+            .contiguous();
+    const float* const in = product.const_data_ptr<float>();
+    at::parallel_for(0, std::ssize(places), 32768 / width + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        std::copy_n(in + i * width, width, out + places[i] * width);
+    });
+  }
+  return result;
+}
+
 // [M, K] x [G, K, N] -> [M, N]. Shared weights are not copied: the rows are sorted to meet them.
 Batched rows_by_group(const Batched& a, const Batched& b, const Batched& ends) {
   RULE_EXPECT(ends.size(0) == b.size(0), "expected one offset for each matrix");
+  if (!b.batched() && a.dtype() == at::kFloat && b.dtype() == at::kFloat &&
+      !mode_on(Mode::kPortable) && current_level() == 1 && is_plain(a.value) && is_plain(b.value) &&
+      is_plain(ends.value) && a.numel() != 0 && b.numel() != 0) {
+    return Batched::unfolded(one_group_at_a_time(a.expanded(), b.value, ends.expanded()));
+  }
   const Groups groups(ends, a.size(0));
   // The result of an unused row is not specified, but it must not reach the matrices' gradient.
   const Tensor rows = may_get_gradient(b.value) ? groups.used_rows(a) : a.folded();

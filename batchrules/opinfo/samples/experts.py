@@ -31,6 +31,7 @@ SAMPLES: Table = {
             S(T(8, 8), T(8, 16), ENDS).via(_aligned),
             S(T(2, 8, 8), T(2, 8, 8)).via(_aligned),
             S(T(8, 8), T(3, 8, 8), SHORT).via(_used_rows),
+            S(T(8, 24), T(3, 24, 32).shared(), ENDS).via(_aligned),
             S(T(8, 8), T(2, 8, 8), ENDS).rejected(),
         )
     ],
