@@ -39,6 +39,8 @@ def assemble(
     """From [B, R, C] and any terms. With `keep`, factors stay even if they are the larger."""
     if not terms:
         return Gradient(layout, size, dense)
+    if dense is None and len(terms) == 1 and isinstance(terms[0], Formed):
+        return Gradient(layout, size, terms[0].matrices)
     terms = [*terms, *([] if dense is None else [Formed(dense)])]
     parts = [term.matrices for term in terms if isinstance(term, Formed)]
     small = keep or _stay_factored(layout, terms)

@@ -164,7 +164,8 @@ def _pack(groups: list[dict[int, Gradient]]) -> dict[int, dict[int, Layout]]:
             layout, dense = gradient.layout, gradient.dense
             if dense is None or gradient.is_factored or is_shared(dense):
                 continue
-            if 16 * dense.numel() <= arithmetic.tile_size(layout.device):
+            # A copy must cost less than the calls that it saves.
+            if dense.numel() <= (2**17 if dense.is_cpu else 2**21):
                 small.setdefault((dense.dtype, layout.wide, layout.device), {})[number] = dense
         for members in (each for each in small.values() if len(each) > 3):
             layouts = packs[-1 - len(packs)] = {i: group.pop(i).layout for i in members}

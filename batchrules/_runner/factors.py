@@ -80,7 +80,7 @@ def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:
 
 def _tokens(tensor: Tensor) -> Tensor:
     """[B, *, D] -> [B, T, D]"""
-    return tensor.reshape(len(tensor), -1, tensor.shape[-1])
+    return tensor.flatten(1, -2) if tensor.dim() > 2 else tensor[:, None]
 
 
 @_receives("Tensor left, Tensor right, bool grad_is_left")

@@ -42,7 +42,7 @@ class Runner:
             raise TypeError(f"{name}: loss must be callable, not {type(loss).__name__}")
         self._name, self._model, self._loss = name, model, loss
         self._private, self._options = private, options
-        with turns.turn(model):
+        with interrupts.held(), turns.turn(model):
             Model(model, name)
         self.scheduler = Scheduler(strict)
         self._warned: set[str] = set()
@@ -53,8 +53,8 @@ class Runner:
         inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
         private, name = self._private, self._name
         with (
-            turns.turn(self._model),
             interrupts.held(),
+            turns.turn(self._model),
             inference or nullcontext(),
             torch.enable_grad(),
         ):

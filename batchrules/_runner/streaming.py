@@ -67,7 +67,7 @@ class Stream:
         layout, size, keep = self._layouts[number], self.size, self._consumer.keeps_factors
         tensors = [value for value in values if isinstance(value, Tensor)]
         self.factor_bytes += sum(tensor.nbytes for tensor in tensors) // self.passes
-        if size > 1 and not keep and all(len(tensor) == 1 for tensor in tensors):
+        if size > 1 and not keep and all(tensor.shape[0] == 1 for tensor in tensors):
             new: list[Term] = [Formed(self._spread(assembly.formed(layout, 1, make(*values))))]
         else:
             new = make(*(self._spread(v) if isinstance(v, Tensor) else v for v in values))
@@ -77,7 +77,9 @@ class Stream:
             self._versions += [(_torch.version_witness(t), _torch.version_of(t)) for t in tensors]
 
     def _spread(self, tensor: Tensor) -> Tensor:
-        return tensor if len(tensor) == self.size else tensor.expand(self.size, *tensor.shape[1:])
+        return (
+            tensor if tensor.shape[0] == self.size else tensor.expand(self.size, *tensor.shape[1:])
+        )
 
     def finish(self, number: int, dense: Tensor | None) -> None:
         """After a parameter's last use, with all that did not come as terms: [B or 1, *shape]."""

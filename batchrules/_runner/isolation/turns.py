@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from batchrules import _torch
+from batchrules._runner.isolation import interrupts
 
 _changed = threading.Condition()
 _busy: list[tuple[int, nn.Module]] = []  # Each call's thread and model.
@@ -26,6 +27,7 @@ def _members(module: nn.Module) -> set[int]:
 
 @contextmanager
 def turn(module: nn.Module) -> Iterator[None]:
+    """Inside `interrupts.held()`, or Ctrl-C could leave the lock taken for good."""
     entry = thread, _ = threading.get_ident(), module
 
     def is_free() -> bool:
@@ -33,7 +35,10 @@ def turn(module: nn.Module) -> Iterator[None]:
         return all(_members(module).isdisjoint(_members(model)) for model in others)
 
     with _changed:
-        _changed.wait_for(is_free)
+        while not is_free():
+            _changed.wait(0.1)
+            with interrupts.Allowed():
+                pass
         _busy.append(entry)
     try:
         yield

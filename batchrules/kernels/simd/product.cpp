@@ -191,8 +191,9 @@ void multiply_chosen([[maybe_unused]] const Product& whole, const Product& p, Ch
   multiply_blocks<OnVectors>(p, blocks_of(p, kPackedFloats, 1), chosen);
 }
 
-// Leaving lines out costs copies of the others, which takes this share of them to repay.
-bool are_many(int64_t left_out, int64_t lines) { return 12 * left_out > lines; }
+// Leaving lines out costs copies of the others, which takes this share of them to repay. A
+// Xeon copies more slowly, for its products.
+bool are_many(int64_t left_out, int64_t lines) { return (is_intel() ? 6 : 12) * left_out > lines; }
 
 // All rows of zeros have one result, which need not be zero. It is made for the first of them.
 void multiply_without_zero_rows(const Product& p) {
