@@ -96,6 +96,9 @@ class Experts(Deferred):
         """[5, B], as in `token_products.py`."""
         left, right, experts = self.tokens
         size, length = experts.shape
+        if self.operand_dtype(wide) == torch.float32 and precision.is_fused(left.device):
+            groups = experts.masked_fill(experts == self.count, -1)
+            return torch.ops.batchrules._outer_squares(*self._operands(left, right, wide), groups)
         # The products of all pairs of tokens, as a multiple of the weights' own product.
         cost = length * self.depth / (left.shape[2] * right.shape[2])
         if left.is_meta or cost < (1 if left.is_cpu else 4):

@@ -74,11 +74,14 @@ Tensor weighted_rows(const Tensor& given, const Tensor& given_weights) {
   return total;
 }
 
-// [B, T, R] and [B, T, C] -> [5, B]
-Tensor outer_squares(const Tensor& left, const Tensor& right) {
+// [B, T, R], [B, T, C] and perhaps [B, T] -> [5, B]
+Tensor outer_squares(const Tensor& left, const Tensor& right,
+                     const std::optional<Tensor>& given_groups) {
+  const Tensor groups = given_groups ? given_groups->to(at::kInt).contiguous() : Tensor();
   const Tensor results = at::empty({simd::OuterSquares::kSums, left.size(0)}, at::kFloat);
   simd::run(simd::OuterSquares{left.size(0), left.size(1), left.size(2), right.size(2),
-                               matrices_of(left), matrices_of(right), pointer<float>(results)});
+                               matrices_of(left), matrices_of(right), pointer<float>(results),
+                               pointer<int32_t>(groups)});
   return results;
 }
 
@@ -168,7 +171,7 @@ TORCH_LIBRARY_FRAGMENT(batchrules, library) {
       "_table_products(Tensor indices_a, Tensor rows_a, Tensor indices_b, Tensor rows_b) -> "
       "Tensor");
   library.def("_row_squares(Tensor rows) -> Tensor");
-  library.def("_outer_squares(Tensor left, Tensor right) -> Tensor");
+  library.def("_outer_squares(Tensor left, Tensor right, Tensor? groups=None) -> Tensor");
   library.def("_weighted_rows(Tensor rows, Tensor weights) -> Tensor");
   library.def(
       "_weighted_product(Tensor(a!) total, Tensor left, Tensor right, Tensor weights, "

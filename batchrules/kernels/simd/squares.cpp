@@ -50,6 +50,16 @@ Range busy_tokens(const OuterSquares& p, int64_t lane) {
   return busy;
 }
 
+// How many tokens there are up to the last that may share a group with one of the first `width`.
+int64_t reached(const int32_t* groups, int64_t count, int64_t width) {
+  int32_t low = INT32_MAX, high = -1;
+  for (int64_t i = 0; i < width; ++i) {
+    if (groups[i] >= 0) low = smaller(low, groups[i]), high = larger(high, groups[i]);
+  }
+  while (count > width && (groups[count - 1] < low || groups[count - 1] > high)) --count;
+  return count;
+}
+
 template <class S>
 void row_squares(const RowSquares<S>& p) {
   constexpr int64_t kRun = 1 << 15;
@@ -101,7 +111,7 @@ SOLVE_IN(WeightedRows, weighted_rows, Half)
 template <>
 void solve(const OuterSquares& p) {
   constexpr int64_t kSums = OuterSquares::kSums;
-  if (p.tokens == 1 && p.left.column_stride == 1 && p.right.column_stride == 1) {
+  if (p.tokens == 1 && !p.groups && p.left.column_stride == 1 && p.right.column_stride == 1) {
     float *lefts = p.results, *rights = lefts + p.lanes;
     row_squares<float>({p.lanes, p.rows, p.left.lanes, lefts});
     row_squares<float>({p.lanes, p.columns, p.right.lanes, rights});
@@ -121,15 +131,22 @@ void solve(const OuterSquares& p) {
       const int64_t lane = from_both_ends(task / bands, p.lanes), band = task % bands;
       if (task == begin || band == 0) busy = busy_tokens(p, lane);
       const int64_t top = busy.first + from_both_ends(band, bands) * kBand;
-      const int64_t count = busy.end - top, width = smaller(kBand, count);
+      int64_t count = busy.end - top;
+      const int64_t width = smaller(kBand, count);
       double* sum = sums + lane * bands + band;
       for (int64_t i = 0; i < kSums; ++i) sum[i * tasks] = 0;
       if (count <= 0) continue;
+      const int32_t* groups = p.groups ? p.groups + lane * p.tokens + top : nullptr;
+      if (groups) count = reached(groups, count, width);
       make_band(in_lane(p.left, lane).from(top, 0), count, p.rows, width, packed, lefts);
       make_band(in_lane(p.right, lane).from(top, 0), count, p.columns, width, packed, rights);
       double found[kSums]{};
       for (int64_t i = 0; i < count; ++i) {
-        const float *left = lefts + i * kBand, *right = rights + i * kBand;
+        float *left = lefts + i * kBand, *right = rights + i * kBand;
+        for (int64_t j = 0; groups && j < width; ++j) {
+          const bool meet = groups[j] == groups[i] && groups[i] >= 0;
+          left[j] = meet ? left[j] : 0, right[j] = meet ? right[j] : 0;
+        }
         Floats terms{}, sizes{};
         for_vectors<float>(width, [&](int64_t j, auto part) INLINED {
           const Floats term = load(left + j, part) * load(right + j, part);

@@ -29,6 +29,9 @@ struct OuterSquares {
   int64_t lanes, tokens, rows, columns;
   Matrices left, right;
   float* results;
+  // [lanes, tokens], if given: only tokens of one group meet, and those of a negative one add
+  // nothing.
+  const int32_t* groups = nullptr;
 };
 
 }  // namespace batchrules::simd
