@@ -6,7 +6,7 @@ from batchrules._api.gradients import per_sample_grad
 from batchrules._api.lazy import LazyGradients, lazy_grad
 from batchrules._diagnose.diagnose import diagnose
 from batchrules._diagnose.report import Obstacle, Report
-from batchrules._loader import switch
+from batchrules._loader import switch as _switch
 from batchrules._loader.switch import disable, disabled, enable, is_enabled, portable, rules, strict
 
 __version__ = "0.2.0"
@@ -29,4 +29,4 @@ __all__ = [
     "strict",
 ]
 
-switch.start()
+_switch.start()

@@ -90,7 +90,11 @@ def test_rules_are_sorted_names():
 
 
 def test_the_public_names():
-    public = {name for name in vars(batchrules) if not name.startswith("_")} - {"opinfo", "opacus"}
+    public = {name for name in vars(batchrules) if not name.startswith("_")} - {
+        "opinfo",
+        "opacus",
+        "transformers",
+    }
     assert public == set(batchrules.__all__)
 
 
