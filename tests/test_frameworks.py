@@ -20,7 +20,9 @@ def test_lightning(tmp_path, monkeypatch):
     private_recipes.lightning()
 
 
-def test_lightning_in_float16():
+def test_lightning_in_float16(monkeypatch):
+    # With a matrix unit, a run in 16 bits is clipped a little harder than one in float32.
+    monkeypatch.setattr("batchrules._reductions.precision._has_bfloat16_unit", lambda: False)
     lightning = pytest.importorskip("pytorch_lightning")
     scaler, trained = torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=3), []
     for plugin in (lightning.plugins.MixedPrecision("16-mixed", "cpu", scaler), None):

@@ -17,7 +17,7 @@ from batchrules import clipped_grad, per_sample_grad
 
 SUBJECTS = [
     *("scheduler", "model_state", "model_code", "branches", "per_sample_grad", "isolation"),
-    *("notices", "reductions", "clipping", "curvature", "off_the_cpu"),
+    *("notices", "reductions", "clipping", "streaming", "curvature", "off_the_cpu"),
 ]
 on_the_device = pytest.mark.stand_in_only
 

@@ -241,6 +241,7 @@ def test_adapters_never_take_a_second_pass():
 
 @pytest.mark.parametrize("by_layer", [False, True])
 @pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.cpu_only
 def test_checkpointing_keeps_its_saving(by_layer, grouped, monkeypatch):
     monkeypatch.setattr(arithmetic, "_CPU_TILE", 2**12)
     model, ids = Deep(64, 16, checkpointed=True), torch.randint(40, (8, 32))
@@ -382,6 +383,7 @@ def test_inner_products_where_tokens_cancel(path):
             assert (cosines - exact @ exact.T).abs().max() < 1e-3
 
 
+@pytest.mark.cpu_only
 def test_inner_products_are_made_tile_by_tile(monkeypatch):
     monkeypatch.setattr(arithmetic, "_CPU_TILE", 2**8)
     x, grad = torch.randn(2, 70, 3, 64)
