@@ -99,6 +99,9 @@ Affine<> primitive_backward(const Tensor& grad, const Tensor& x, const Tensor& m
 // tenth of a transformer's step on wider copies.
 Tensor standardise_in_kind(const Tensor& x, const Statistics& statistics) {
   const auto &mean = statistics.mean, &rstd = statistics.rstd;
+  if (x.scalar_type() == rstd.scalar_type()) {
+    return mean.defined() ? at::addcmul((mean * rstd).neg_(), x, rstd) : x * rstd;
+  }
   Tensor normal = at::empty_like(expand_lanes(x, count_lanes({x, mean, rstd})));
   return mean.defined() ? at::addcmul_out(normal, (mean * rstd).neg_(), x, rstd)
                         : at::mul_out(normal, x, rstd);
