@@ -6,8 +6,9 @@ import importlib
 import operator
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,6 +85,7 @@ def out_dims_by_leaf(out_dims: Any, structure: Any) -> list[int | None]:
 
 
 without_transforms = torch._C._DisableFuncTorch
+without_levels = temporarily_clear_interpreter_stack
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 
@@ -95,6 +97,10 @@ def _key_set(key: str) -> Any:
 
 def without_key(key: str) -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_key_set(key))
+
+
+def with_key(key: str) -> Any:
+    return torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key))
 
 
 # Autograd.
@@ -111,6 +117,13 @@ def gradients(
     seeds = (torch.ones_like(loss) if seed is None else seed,)
     return torch.autograd.Variable._execution_engine.run_backward(
         (loss,), seeds, create_graph or retain, create_graph, leaves, True, False
+    )
+
+
+def accumulate(loss: Tensor, leaves: tuple[Tensor, ...]) -> None:
+    """The same for `loss.backward(inputs=leaves)`."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, leaves, True, True
     )
 
 
@@ -243,3 +256,69 @@ class UnscalesItself:
 
     def is_in_scalers_step(self) -> bool:
         return hasattr(self, "grad_scale")
+
+
+# FSDP2.
+
+
+class ShardedMember(NamedTuple):
+    shard: Any  # The parameter, as a DTensor.
+    dtype: torch.dtype  # Of the whole one that the model computes with.
+    was_distributed: bool  # Before fully_shard.
+    origin: int  # The same for what was one parameter.
+
+
+class ShardedUnit:
+    """The parameters that one call of `fully_shard` gathers together."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.state = module, module._get_fsdp_state()
+        self.policy, self.device = self.state._mp_policy, self.state._device
+
+    def members(self, ready: bool = False) -> list[ShardedMember]:
+        """If `ready`, FSDP first settles their dtypes, as it does before its first gathering."""
+        groups = getattr(self.state, "_fsdp_param_groups", None)
+        found = []
+        for group in filter(None, [self.state._fsdp_param_group] if groups is None else groups):
+            if ready:
+                group.lazy_init()
+            for each in group.fsdp_params:
+                shard = getattr(each._module_info.module, each._module_info.param_name)
+                dtype = getattr(each, "param_dtype", None) or shard.dtype
+                origin = getattr(each, "_orig_param_uid", id(each))
+                found.append(ShardedMember(shard, dtype, each.is_dtensor, origin))
+        return found
+
+    @contextmanager
+    def hooks_replaced(self, before: Any, after: Any) -> Iterator[None]:
+        """`register_fsdp_forward_method` looks them up on the state."""
+        state, places = self.state, []
+        for module in state._modules:
+            for handle in state._pre_forward_hook_handle, state._post_forward_hook_handle:
+                for key in (each.id for each in getattr(handle, "handles", [handle])):
+                    places += [(module._forward_pre_hooks, key, before)]
+                    places += [(module._forward_hooks, key, after)]
+        own = {(id(hooks), key): hooks[key] for hooks, key, _ in places if key in hooks}
+        places = [place for place in places if place[1] in place[0]]
+        try:
+            vars(state).update(_pre_forward=before, _post_forward=after)
+            for hooks, key, hook in places:
+                hooks[key] = hook
+            yield
+        finally:
+            del state._pre_forward, state._post_forward
+            for hooks, key, _ in places:
+                hooks[key] = own[id(hooks), key]
+
+
+local_shard = operator.attrgetter("_local_tensor")
+
+
+def map_tensors(change: Any, values: Any) -> Any:
+    """As FSDP's hooks do, which look into dataclasses too."""
+    return importlib.import_module("torch.distributed.utils")._apply_to_tensors(change, values)
+
+
+def forbid_access(storage: Any, message: str) -> None:
+    """For good. A kernel then raises, where it would crash on freed memory."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)

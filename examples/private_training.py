@@ -5,12 +5,14 @@ The engine samples, adds noise and accounts for it. clipped_grad takes the place
 
 import argparse
 import itertools
+from collections.abc import Callable
 
 import digits
 import privacy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
@@ -33,18 +35,22 @@ def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(model(images), labels)
 
 
-def options(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def options(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--save", help="write the trained weights to this file")
     return privacy.parse(parser, steps=200, batch=150, noise=2.0)
 
 
-def train(arguments: argparse.Namespace, device: str = "cpu", rank: int | None = None) -> None:
-    """`rank` is given when there are several processes."""
+def train(
+    arguments: argparse.Namespace,
+    device: str = "cpu",
+    rank: int = 0,
+    distribute: Callable[[nn.Module], nn.Module] = lambda model: model,
+) -> None:
+    """The last two are given when there are several processes."""
     data, test = digits.load()
     torch.manual_seed(0)  # For the first weights, which need not be secret.
     model = Reader().to(device)
-    wrapped = model if rank is None else nn.parallel.DistributedDataParallel(model)
+    wrapped = distribute(model)
     sampling, noise = privacy.generators(arguments.seed)
     engine = PrivacyEngine(accountant="rdp")
     _, optimizer, loader = engine.make_private(
@@ -65,12 +71,14 @@ def train(arguments: argparse.Namespace, device: str = "cpu", rank: int | None =
         optimizer.accumulate(clipped(images.to(device), labels.to(device)))
         optimizer.step()  # An empty batch too: it adds noise, and counts.
 
-    if not rank:
+    with torch.no_grad():  # A sharded model needs all ranks for these two.
         accuracy = digits.accuracy(model(test[0].to(device)).cpu(), test[1])
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    if not rank:
         print(f"accuracy {accuracy:.1%}, {privacy.spent(engine.get_epsilon(privacy.DELTA), steps)}")
         if arguments.save:
-            torch.save(model.state_dict(), arguments.save)
+            torch.save(weights, arguments.save)
 
 
 if __name__ == "__main__":
-    train(options(__doc__))
+    train(options(argparse.ArgumentParser(description=__doc__)))

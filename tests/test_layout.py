@@ -26,6 +26,7 @@ ORDER = [
     "_diagnose",
     "_api",
     "_runner",
+    "_runner.sharding",
     "_runner.workarounds",
     "_runner.isolation",
     "_reductions",

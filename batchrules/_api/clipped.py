@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from batchrules._api import bounds
+from batchrules._api import bounds, scattered
 from batchrules._api.bounds import MaxNorm
 from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
 from batchrules._api.outputs import empty_aux
@@ -25,6 +25,7 @@ class ClippedGradients:
 
     Attributes:
         sum: The sum of the clipped gradients, by the parameter's name, in at least float32.
+            That of a sharded parameter is over all ranks, and is a DTensor that is sharded alike.
         sensitivity: The most that adding or removing one sample, or one group, moves `sum`, in the
             Euclidean norm over all parameters.
         norms: Those of the whole gradients before clipping: one a sample, or one a group.
@@ -110,33 +111,46 @@ class ClippedGrad:
         self._max_norm = bounds.checked(value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> ClippedGradients:
+        with self._runner.on_all_ranks((self._max_norm, self._normalize)) as shards:
+            ids = self._take_ids(kwargs)
+            for totals in scattered.tries(shards):
+                with self._runner.job(args, kwargs) as job:
+                    model, size = job.problem.model, job.problem.batch.size
+                    owners, limits = bounds.groups_of(self._max_norm, model)
+                    clipper = Clipper(model.parameters, owners, limits, self._normalize, totals)
+                    groups = self._run(job, clipper, ids)
+                empty = clipper.layouts[0].zeros(0)
+                aux = empty_aux(self._runner, args, kwargs) if self._has_aux and not size else None
+                norms = clipper.norms.finish(empty).to(gradient.widest(clipper.layouts))
+                losses, aux = clipper.losses.finish(empty), clipper.aux.finish(aux)
+            return ClippedGradients(
+                sum=dict(zip(model.names, clipper.sum.finish())),
+                sensitivity=math.hypot(*limits),
+                norms=norms,
+                losses=losses,
+                aux=aux,
+                groups=groups,
+                parameters=dict(zip(model.names, (shards or model).parameters)),
+            )
+
+    def _take_ids(self, kwargs: dict[str, Any]) -> object:
         group_by = self._group_by
         if group_by is not None and group_by not in kwargs:
             raise TypeError(
                 f"{_NAME}: the call lacks the keyword argument {group_by}, which group_by names"
             )
-        ids = None if group_by is None else kwargs.pop(group_by)
-        with self._runner.job(args, kwargs) as job:
-            model, size = job.problem.model, job.problem.batch.size
-            owners, limits = bounds.groups_of(self._max_norm, model)
-            clipper = Clipper(model.parameters, owners, limits, self._normalize)
-            groups = None if group_by is None else _groups(ids, group_by, size)
-            if groups is None:
-                for chunk in chunks(size, self._chunk_size):
-                    job.run(chunk, clipper)
-            else:
-                _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
-        empty = clipper.layouts[0].zeros(0)
-        aux = empty_aux(self._runner, args, kwargs) if self._has_aux and not size else None
-        return ClippedGradients(
-            sum=dict(zip(model.names, clipper.sum.finish())),
-            sensitivity=math.hypot(*limits),
-            norms=clipper.norms.finish(empty).to(gradient.widest(clipper.layouts)),
-            losses=clipper.losses.finish(empty),
-            aux=clipper.aux.finish(aux),
-            groups=None if groups is None else list(groups),
-            parameters=dict(zip(model.names, model.parameters)),
-        )
+        return None if group_by is None else kwargs.pop(group_by)
+
+    def _run(self, job: Job, clipper: Clipper, ids: object) -> list[int] | None:
+        """Returns the ids of the groups."""
+        size = job.problem.batch.size
+        if self._group_by is None:
+            for chunk in chunks(size, self._chunk_size):
+                job.run(chunk, clipper)
+            return None
+        groups = _groups(ids, self._group_by, size)
+        _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
+        return list(groups)
 
 
 def clipped_grad(

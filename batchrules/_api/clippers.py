@@ -9,7 +9,7 @@ from torch import Tensor
 from batchrules._api.gathered import Gathered
 from batchrules._api.outputs import Column
 from batchrules._reductions import arithmetic, assembly, clipping, linear
-from batchrules._reductions.clipped_sum import ClippedSum
+from batchrules._reductions.clipped_sum import ClippedSum, Totals
 from batchrules._reductions.gradient import Gradient
 from batchrules._runner.batch import Rows
 from batchrules._runner.streaming import Plan, Streaming, Transaction
@@ -21,11 +21,16 @@ class Clipper(Streaming):
     """Clips each sample."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], owners: list[int], limits: list[float], normalize: bool
+        self,
+        parameters: Sequence[Tensor],
+        owners: list[int],
+        limits: list[float],
+        normalize: bool,
+        totals: Totals,
     ) -> None:
         super().__init__(parameters)
         self.parameters = parameters
-        self.sum = ClippedSum(self.layouts, owners, limits, normalize)
+        self.sum = ClippedSum(self.layouts, owners, limits, normalize, totals)
         self.norms, self.losses, self.aux = Column(), Column(), Column()
 
     def begin(self, rows: Rows, plan: Plan) -> Transaction:

@@ -72,14 +72,15 @@ def per_sample_grad(
     runner = Runner(name, model, loss, strict, create_graph=create_graph, has_aux=has_aux)
 
     def gradients_of(*args: Any, **kwargs: Any) -> Any:
-        with runner.job(args, kwargs) as job:
-            state, size = job.problem.model, job.problem.batch.size
-            stored = Stored(state.parameters, size)
-            for rows in chunks(size, chunk_size):
-                job.run(rows, stored)
-            gradients, losses, aux = stored.finish()
-        if has_aux and size == 0:
-            aux = empty_aux(runner, args, kwargs)
+        with runner.on_all_ranks():
+            with runner.job(args, kwargs) as job:
+                state, size = job.problem.model, job.problem.batch.size
+                stored = Stored(state.parameters, size)
+                for rows in chunks(size, chunk_size):
+                    job.run(rows, stored)
+                gradients, losses, aux = stored.finish()
+            if has_aux and size == 0:
+                aux = empty_aux(runner, args, kwargs)
         results = [dict(zip(state.names, gradients)), *[losses] * return_losses, *[aux] * has_aux]
         return tuple(results) if len(results) > 1 else results[0]
 

@@ -331,26 +331,29 @@ def lazy_grad(
     outlines: dict[tuple[str, ...], Outline] = {}  # By the trainable parameters.
 
     def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
-        with runner.job(args, kwargs) as job:
-            state, batch = job.problem.model, job.problem.batch
-            gathered = Gathered(state.parameters, keep_factors)
-            job.run(range(batch.size), gathered)
-            gradients = gathered.finish()
-            # A layer's input may be the batch itself, which a loader fills again.
-            given = [
-                *batch.tensors,
-                *state.parameters,
-                *state.frozen.values(),
-                *state.state.values(),
-            ]
-            theirs = set(map(_torch.storage_id, given))
-            own = lambda tensor: tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
-            named = {name: each.map(own) for name, each in zip(state.names, gradients)}
-            if (names := tuple(state.names)) not in outlines:
-                outlines[names] = Outline.of(state)
-        aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
-        losses = gathered.losses.finish(gathered.layouts[0].zeros(0))
-        outline = outlines[names]._replace(keeps_factors=keep_factors, looped=gathered.looped)
-        return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux), outline)
+        with runner.on_all_ranks():
+            with runner.job(args, kwargs) as job:
+                state, batch = job.problem.model, job.problem.batch
+                gathered = Gathered(state.parameters, keep_factors)
+                job.run(range(batch.size), gathered)
+                gradients = gathered.finish()
+                # A layer's input may be the batch itself, which a loader fills again.
+                given = [
+                    *batch.tensors,
+                    *state.parameters,
+                    *state.frozen.values(),
+                    *state.state.values(),
+                ]
+                theirs = set(map(_torch.storage_id, given))
+                own = lambda tensor: (
+                    tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
+                )
+                named = {name: each.map(own) for name, each in zip(state.names, gradients)}
+                if (names := tuple(state.names)) not in outlines:
+                    outlines[names] = Outline.of(state)
+            aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
+            losses = gathered.losses.finish(gathered.layouts[0].zeros(0))
+            outline = outlines[names]._replace(keeps_factors=keep_factors, looped=gathered.looped)
+            return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux), outline)
 
     return gradients_of

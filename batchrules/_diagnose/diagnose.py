@@ -22,6 +22,7 @@ from batchrules._runner.notices import BATCH_NORM, BATCH_NORM_REMEDY
 from batchrules._runner.problem import Problem
 from batchrules._runner.runner import Runner
 from batchrules._runner.scheduler import Scheduler
+from batchrules._runner.sharding import units
 
 _SURVEYED = 8
 _COMPARED = 4
@@ -34,6 +35,8 @@ def diagnose(model: nn.Module, loss: Callable[..., Tensor], /, *args: Any, **kwa
     and the size of the gradients in memory. The model and the random state are not changed.
     """
     runner = Runner("diagnose", model, loss, strict=False)
+    if units.of(model):
+        raise ValueError("diagnose: the model is sharded. Diagnose it before fully_shard.")
     with runner.prepared(args, kwargs) as (problem, snapshot), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if problem.batch.size == 0:

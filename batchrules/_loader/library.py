@@ -134,9 +134,11 @@ def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
         with_gil(("batchrules_swap", load()))(a, b, object.__basicsize__)
 
 
-def define(schema: str, function: Callable[..., None]) -> None:
-    """An operator by which the C++ code calls Python."""
-    _OPERATORS.impl(_OPERATORS.define(schema), function, "CompositeExplicitAutograd")
+def define(schema: str, function: Callable[..., None], *keys: str) -> None:
+    """An operator by which the C++ code calls Python. It may be for further dispatch keys."""
+    name = _OPERATORS.define(schema)
+    for key in ("CompositeExplicitAutograd", *keys):
+        _OPERATORS.impl(name, function, key)
 
 
 def _described() -> list[Registration]:

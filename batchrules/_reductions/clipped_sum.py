@@ -14,6 +14,25 @@ _OFFSET = 0.01  # Of automatic clipping.
 _SAVING = 1.25  # A second pass pays if one group's factors are so many times the sum's size.
 
 
+class Totals(Sums):
+    """Where clipped gradients are added. A subclass may send on what it is assigned."""
+
+    share = 1.0  # Of the whole sum, that stays here.
+    early = True  # Whether a run may clip before it commits.
+
+    def draft(self) -> Sums:
+        """For what a run clips early."""
+        return {}
+
+    def merge(self, draft: Sums) -> None:
+        clipping.add(self, draft)
+        draft.clear()
+
+    def finish(self, number: int, layout: Layout) -> Tensor:
+        total = self[number] if number in self else layout.zeros(layout.rows, layout.columns)
+        return layout.as_sum(total)
+
+
 class ClippedSum:
     def __init__(
         self,
@@ -21,10 +40,11 @@ class ClippedSum:
         owners: Sequence[int],
         limits: Sequence[float],
         normalize: bool,
+        totals: Totals,
     ) -> None:
         """Parameter i belongs to the group `owners[i]`, and each group has a limit."""
         self._layouts, self._owners = layouts, dict(enumerate(owners))
-        self._sums: Sums = {}
+        self._sums = totals
         ordinary = min(limits) > 1e-15 and max(limits) < 1e15
         kind = layouts[0].device, widest(layouts) if ordinary else torch.float64
         table = arithmetic.constant(tuple((limit,) for limit in limits), *kind)
@@ -41,18 +61,14 @@ class ClippedSum:
         held = [0] * bound.limits.shape[0]
         for number, size in avoidable.items():
             held[self._owners[number]] += size
-        if avoidable and max(held) > _SAVING * sum(layout.nbytes for layout in self._layouts):
+        size = sum(layout.nbytes for layout in self._layouts) if avoidable else 0
+        if self._sums.early and max(held) > _SAVING * self._sums.share * size:
             return TwoPasses(self._sums, self._owners, bound)
         return OnePass(self._sums, self._owners, bound)
 
     def finish(self) -> list[Tensor]:
         """In each parameter's shape, and at least float32."""
-        return [
-            layout.as_sum(
-                self._sums[i] if i in self._sums else layout.zeros(layout.rows, layout.columns)
-            )
-            for i, layout in enumerate(self._layouts)
-        ]
+        return [self._sums.finish(i, layout) for i, layout in enumerate(self._layouts)]
 
 
 def _is_enough(size: int, device: torch.device) -> bool:
@@ -65,9 +81,9 @@ class OnePass:
 
     passes = 1
 
-    def __init__(self, sums: Sums, owners: Mapping[int, int], bound: Bound) -> None:
+    def __init__(self, sums: Totals, owners: Mapping[int, int], bound: Bound) -> None:
         self._sums, self._owners, self._bound = sums, owners, bound
-        self._own: Sums = {}
+        self._own = sums.draft()
         self._groups: list[dict[int, Gradient]] = [{} for _ in range(bound.limits.shape[0])]
         self._missing = [0] * len(self._groups)
         for owner in owners.values():
@@ -82,7 +98,7 @@ class OnePass:
         self._missing[owner] -= 1
         if not self._missing[owner]:
             self._whole.append(owner)
-            if any(self._missing):
+            if self._sums.early and any(self._missing):
                 self._bytes += sum(each.nbytes for each in self._groups[owner].values())
                 if _is_enough(self._bytes, gradient.layout.device):
                     del gradient
@@ -95,8 +111,7 @@ class OnePass:
 
     def commit(self) -> Tensor:
         """Returns the norms of the whole gradients, [B]."""
-        clipping.add(self._sums, self._own)
-        self._own = {}
+        self._sums.merge(self._own)
         self._clip(self._sums)
         return norms.combined(torch.cat(self._norms) if len(self._norms) > 1 else self._norms[0])
 
@@ -110,7 +125,7 @@ class TwoPasses:
 
     passes = 2
 
-    def __init__(self, sums: Sums, owners: Mapping[int, int], bound: Bound) -> None:
+    def __init__(self, sums: Totals, owners: Mapping[int, int], bound: Bound) -> None:
         self._sums, self._owners, self._bound = sums, owners, bound
         self._waiting: dict[int, dict[int, Gradient]] = {}  # By group.
         self._bytes, self._missing = 0, len(owners)

@@ -149,7 +149,8 @@ def add(sums: Sums, more: Sums) -> None:
     """It may keep the tensors of `more`."""
     if both := [number for number in more if number in sums]:
         torch._foreach_add_([sums[number] for number in both], [more[number] for number in both])
-    sums |= {number: total for number, total in more.items() if number not in sums}
+    for number in [number for number in more if number not in sums]:
+        sums[number] = more[number]
 
 
 def _pack(groups: list[dict[int, Gradient]]) -> dict[int, dict[int, Layout]]:

@@ -13,8 +13,8 @@ from batchrules._runner.isolation import swaps
 from batchrules._runner.isolation.draws import Tape
 from batchrules._runner.isolation.random_state import TorchRandomState, has_seed
 from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.loop import Loop
 from batchrules._runner.problem import Part, Problem
+from batchrules._runner.sharding import shards
 from batchrules._runner.trials import SEED, Trials, Values, distances
 
 PYTHON_NOISE = "It draws from random or numpy.random. Draw with PyTorch instead."
@@ -99,7 +99,7 @@ class Check(Trials):
             if again is None or (gradients := again.gradients_of(0)) is None:
                 return None
             part, place = again, 0
-        ours = itertools.chain([part.losses[place]], gradients)
+        ours = itertools.chain([part.losses[place]], map(self.loop.comparable, gradients))
         sizes, errors = distances(self._reference), distances(ours, self._reference)
         # Some gradients are zero but for rounding, so each has a share of the whole to spare.
         sizes[1:] += 0.01 * sizes[1:].norm()
@@ -148,12 +148,12 @@ class Check(Trials):
             return moved(tensor).clamp(tensor.detach().min(), tensor.detach().max())
 
         batch = problem.batch.of(list(map(moved_within_range, problem.batch.rows([self._row]))))
-        weights = [moved(p).requires_grad_() for p in problem.model.parameters]
-        for weight, parameter in zip(weights, problem.model.parameters):
-            swaps.imitate(parameter, weight)
-        with self._repeated(seed), swaps.swapped(problem.model, problem.model.parameters, weights):
-            loop = Loop(problem._replace(batch=batch), self._snapshot, self.loop.written)
-            return distances(trials.values(loop.sample(0)), self._reference)
+        with shards.changed(problem.model.parameters, moved) as parameters:
+            weights = [swaps.imitate(p, moved(p).requires_grad_()) for p in parameters]
+            with self._repeated(seed), swaps.swapped(problem.model, parameters, weights):
+                kind = type(self.loop)
+                loop = kind(problem._replace(batch=batch), self._snapshot, self.loop.written)
+                return distances(trials.values(loop.sample(0)), self._reference)
 
 
 def _are_alike(losses: Tensor) -> bool:

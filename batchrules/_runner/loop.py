@@ -78,7 +78,7 @@ class Loop:
         self._roles = (NOTED if self._problem.may_write_parameters else REFUSED) * count
         self._roles += "".join(NOTED if name in names else REFUSED for name in state)
 
-    def parts(self, rows: Rows) -> Iterator[tuple[Rows, Part]]:
+    def parts(self, rows: Rows, consumer: Any = None) -> Iterator[tuple[Rows, Part]]:
         size = sum(parameter.nbytes for parameter in self._trainable)
         step = max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
@@ -96,6 +96,10 @@ class Loop:
 
     def sample(self, row: int) -> Sample:
         return self.run(row, self._differentiate)
+
+    def comparable(self, gradient: Tensor | None) -> Tensor | None:
+        """In the form of those of `sample`."""
+        return gradient
 
     def run(self, row: int, work: Callable[[list[Tensor]], Any]) -> Any:
         """`work` on a copy of one sample's tensors. A write to the state is refused and retried."""
@@ -167,7 +171,7 @@ class Loop:
         if not loss.requires_grad:
             return Sample([None] * len(self._trainable), loss, aux)
         if self._prepare(loss) and not problem.create_graph:
-            return Sample(_accumulated(loss, self._trainable), loss.detach(), aux)
+            return Sample(accumulated(loss, self._trainable), loss.detach(), aux)
         gradients = _torch.gradients(loss, self._trainable, problem.create_graph)
         # The graph's nodes are freed while they are in the cache.
         return Sample(gradients, problem.alias(loss), aux)
@@ -228,7 +232,7 @@ def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
     return torch.stack(dense) if len(dense) > 1 else dense[0][None]
 
 
-def _accumulated(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+def accumulated(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Reentrant checkpointing refuses every way of differentiating but `backward()`."""
     before = [parameter.grad for parameter in parameters]
     try:

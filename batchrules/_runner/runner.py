@@ -16,6 +16,7 @@ from batchrules._runner.isolation.model import Model
 from batchrules._runner.isolation.snapshot import Snapshot
 from batchrules._runner.problem import Problem
 from batchrules._runner.scheduler import Job, Scheduler
+from batchrules._runner.sharding import shards, units
 from batchrules._runner.workarounds import overrides, spectral_norm
 
 _OPACUS_HOOKS = (
@@ -43,9 +44,24 @@ class Runner:
         self._name, self._model, self._loss = name, model, loss
         self._private, self._options = private, options
         with interrupts.held(), turns.turn(model):
+            if units.checked(model, name) and options.get("create_graph"):
+                raise ValueError(f"{name}: create_graph cannot keep the weights of a sharded model")
             Model(model, name)
         self.scheduler = Scheduler(strict)
         self._warned: set[str] = set()
+
+    @contextmanager
+    def on_all_ranks(self, terms: object = None) -> Iterator[shards.Shards | None]:
+        """Around all of a call. The ranks of a sharded model must have equal `terms`."""
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            yield None
+            return
+        with (
+            interrupts.held(),
+            turns.turn(self._model),
+            shards.entered(self._model, self._name, (self._options, terms)) as entered,
+        ):
+            yield entered
 
     @contextmanager
     def prepared(self, args: Any, kwargs: Any) -> Iterator[tuple[Problem, Snapshot]]:

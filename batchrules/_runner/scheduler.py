@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from batchrules._loader import switch
-from batchrules._runner import causes, notices, splitting
+from batchrules._runner import causes, lean_loop, notices, splitting
 from batchrules._runner.attempts import Attempts, Outcome
 from batchrules._runner.batch import Rows
 from batchrules._runner.causes import IN_THE_MODEL, Failure, Place
@@ -251,8 +251,9 @@ class Job:
     def _loop(self, rows: Rows, failure: Failure | None) -> None:
         # It runs even if strict: an error in the user's own code is to surface as that error.
         self._start_probe()
-        loop = Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
-        for some, part in loop.parts(rows):
+        kind = lean_loop.kind_for(self.problem)
+        loop = kind(self.problem, self._snapshot, self._memory.attempts.needs.state)
+        for some, part in loop.parts(rows, self._consumer):
             self._add(some, part, loop.watch.seen.narrow)
         self._learn_from(loop)
         if failure:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from batchrules._runner import lean_loop
 from batchrules._runner.isolation import random_state
 from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.loop import Loop, Sample
+from batchrules._runner.loop import Sample
 from batchrules._runner.problem import Problem
 
 SEED = 0x5EED_BA7C
@@ -22,7 +23,7 @@ class Trials:
     def __init__(self, problem: Problem, snapshot: Snapshot, written: frozenset[str]) -> None:
         self._problem = problem
         self.python = random_state.PythonRandomState(problem.loss, snapshot.contents)
-        self.loop = Loop(problem, snapshot, written, leaves=True)
+        self.loop = lean_loop.kind_for(problem)(problem, snapshot, written, leaves=True)
         self.loop.copy_all()
         self.named: list[torch.Generator] = []  # Those that the loss passes by name.
 

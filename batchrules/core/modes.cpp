@@ -9,9 +9,10 @@ std::atomic<bool> switched_on{true};
 
 // A mode must follow a backward pass onto autograd's device threads, which a thread_local would
 // not. PyTorch carries the excluded dispatch keys there, so each mode is the exclusion of a key
-// that no tensor has in a released wheel.
-constexpr c10::DispatchKey kModeKeys[] = {c10::DispatchKey::TESTING_ONLY_GenericWrapper,
-                                          c10::DispatchKey::Vulkan, c10::DispatchKey::FPGA,
+// that no tensor has in a released wheel. None may lie between functorch's front and back keys,
+// which a transform excludes.
+constexpr c10::DispatchKey kModeKeys[] = {c10::DispatchKey::Vulkan,
+                                          c10::DispatchKey::CustomRNGKeyId, c10::DispatchKey::FPGA,
                                           c10::DispatchKey::Metal};
 
 }  // namespace

@@ -14,20 +14,15 @@ from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from opacus.grad_sample.gsm_no_op import GradSampleHooksNoOp, GradSampleModuleNoOp
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
-from batchrules.opacus import _loader
+from batchrules.opacus import _loader, _sharded
 from batchrules.opacus._feedback import AdaptiveBound
 from batchrules.opacus._layers import StatefulLayers
 from batchrules.opacus._optimizer import PrivateOptimizer
 from batchrules.opacus._samplers import Draws
 
-_PARALLEL = (
-    nn.parallel.DistributedDataParallel,
-    DifferentiallyPrivateDistributedDataParallel,
-    FSDPModule,
-)
+_PARALLEL = nn.parallel.DistributedDataParallel, DifferentiallyPrivateDistributedDataParallel
 _CALIBRATION = "epsilon_tolerance", "alphas", "eps_error", "delta_error"
 
 
@@ -96,6 +91,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         if not 0 <= noise_multiplier < math.inf:
             raise ValueError("make_private: noise_multiplier must be finite and not negative")
         adaptive = _adaptive(clipping, kwargs)
+        sharded = module if _sharded.is_sharded(module, distributed) else None
         layers = _checked(module, optimizer)
 
         inner = next(module.children()) if isinstance(module, _Wrapper) else module
@@ -121,6 +117,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             adaptive=adaptive,
             exchanges=distributed,
             known_equal=is_parallel,
+            sharded=sharded,
             noise_multiplier=noise_multiplier,
             max_grad_norm=max_grad_norm,
             expected_batch_size=sampling.expected_size / ranks,
@@ -173,6 +170,11 @@ class PrivacyEngine(opacus.PrivacyEngine):
         if any(noise == 0 for noise, *_ in self.accountant.history):
             return math.inf
         return float(super().get_epsilon(delta))
+
+    def load_checkpoint(self, *, module: nn.Module, **options: Any) -> Any:
+        """As Opacus's. Each rank of a sharded model loads the file that it has saved."""
+        with _sharded.own_shards_only(module):
+            return super().load_checkpoint(module=module, **options)
 
     def resume(self, history: Sequence[tuple[float, float, int]]) -> None:
         """Takes over a saved `accountant.history`, unless its own has more steps.

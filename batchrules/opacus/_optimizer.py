@@ -10,10 +10,12 @@ import torch
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.distributed.tensor import DTensor
 
 from batchrules import ClippedGradients, clipped_grad
+from batchrules._runner.sharding import units
 from batchrules._torch import UnscalesItself
-from batchrules.opacus import _clipping, _ranks
+from batchrules.opacus import _clipping, _ranks, _sharded
 from batchrules.opacus._batch import OpenBatch
 from batchrules.opacus._feedback import AdaptiveBound, Overflows
 from batchrules.opacus._layers import StatefulLayers
@@ -51,6 +53,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         adaptive: AdaptiveBound | None,
         exchanges: bool,
         known_equal: bool,
+        sharded: nn.Module | None,
         **options: Any,
     ) -> None:
         super().__init__(optimizer, **options)
@@ -64,6 +67,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
         self._engine, self._draws, self._layers = engine, draws, layers
         self._normalize, self._adaptive = clipping == "automatic", adaptive
         self._exchanges, self._known_equal = exchanges, known_equal or draws.ranks == 1
+        self._sharded = sharded
         self._batch, self._scaling = OpenBatch(draws), _Scaling()
 
     def clipped_grad(
@@ -91,6 +95,7 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
             return value.float() * scaling.scale
 
         def bound() -> Any:
+            units.of(model)  # An evaluation leaves FSDP's whole parameters in the model.
             total = float(self.max_grad_norm) * scaling.scale
             return _clipping.max_norm(model, total, self._by_layer)
 
@@ -144,9 +149,12 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
                 "optimizer.accumulate() with a result of batchrules.clipped_grad."
             )
         batch.stepped = True
-        if self._draws.skips and self._draws.skips.popleft():
+        is_managed = bool(self._draws.skips)
+        if is_managed and self._draws.skips.popleft():
             batch.in_pieces = True
             return False
+        if is_managed and self._sharded is not None:
+            _sharded.add_later_parts(self._sharded, self.params)
         norms, overflowed = batch.close()
         scale = self._loss_scale()
         self._compare_bounds(scale)
@@ -168,6 +176,8 @@ class PrivateOptimizer(UnscalesItself, DPOptimizer):
 
         def noised(part: Tensor, deviation: float) -> Tensor:
             """Of a sum over the ranks. Each element gets its noise once, before it is rounded."""
+            if isinstance(part, DTensor):
+                return _sharded.noised(part, deviation, source, self.generator is not None)
             return source.noised(part, deviation if self.rank == 0 else 0)
 
         if self.step_hook:

@@ -97,11 +97,10 @@ class Model:
                     f"{caller}: the parameter {name} is lazy and has no shape yet. "
                     "Run one forward pass first."
                 )
-            if hasattr(parameter, "placements") or name.endswith("_flat_param"):
+            if name.endswith("_flat_param") or hasattr(parameter, "_fsdp_flattened"):
                 raise ValueError(
-                    f"{caller}: the parameter {name} is sharded, and a sample's gradient needs the "
-                    "whole of it. Give each process a whole copy of the model, as "
-                    "DistributedDataParallel does."
+                    f"{caller}: the parameter {name} is sharded by FullyShardedDataParallel, which "
+                    "is not supported. Shard the model with fully_shard."
                 )
 
     def holds(self, tensor: Tensor) -> bool:

@@ -91,5 +91,5 @@ def _met_leaf(leaf: Tensor) -> None:
 
 
 library.define("_met_generator(Generator generator) -> ()", _met_generator)
-library.define("_met_leaf(Tensor leaf) -> ()", _met_leaf)
+library.define("_met_leaf(Tensor leaf) -> ()", _met_leaf, "Python")  # A subclass too.
 _torch.teach_higher_order_operators(_KEY)
