@@ -1,7 +1,8 @@
-"""Pairs of steps: a kernel's feature off and on, and the cases in which we lose."""
+"""Pairs of steps: a feature off and on, and the cases in which we lose."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,22 @@ def _amx() -> Contest:
 def _zero_tokens() -> Contest:
     """A tiny weight in place of zero leaves the same sum, and nothing to skip."""
     return _switched(_token_network(1e-6), _token_network(0.0))
+
+
+def _secure_mode(draw: Callable[[Any], object]) -> Contest:
+    from batchrules.opacus._randomness import Randomness  # It needs Opacus.
+
+    step = lambda secure: draw(Randomness(None, secure))
+    return Contest({OFF: partial(step, False), ON: partial(step, True)}, 1)
+
+
+def _secure_noise() -> Contest:
+    total = torch.zeros(10**6)
+    return _secure_mode(lambda source: source.noised(total, 1.0))
+
+
+def _secure_sampling() -> Contest:
+    return _secure_mode(lambda source: source.chosen(10**6, 1e-3))
 
 
 def _one_sample() -> Contest:
@@ -116,7 +133,12 @@ def _few_elements() -> Contest:
     return _against_stock(layers, torch.randn(2, 4))
 
 
-FEATURES = {"AMX": _amx, "Skipping zero tokens, half of them padding": _zero_tokens}
+FEATURES = {
+    "AMX": _amx,
+    "Skipping zero tokens, half of them padding": _zero_tokens,
+    "`secure_mode`, noise for a million weights": _secure_noise,
+    "`secure_mode`, sampling from a million records": _secure_sampling,
+}
 LOSSES = {
     "Clipped sum of one sample of the CNN, against a plain step": _one_sample,
     "First clipped sum of the CNN, against a later one": _first_call,

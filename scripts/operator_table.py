@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the registry, or with --check, fails if it is out of date."""
+"""Writes the page of operators from the registry, or with --check, fails if it is out of date."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from batchrules._loader import library
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "contributing" / "operators.md"
 HEAD = """\
 # Operators
 
@@ -34,7 +34,7 @@ def page() -> str:
     for name, kind, source in registrations:
         groups[source, kind].add(f"`{name.removeprefix('aten::')}`")
     rows = [
-        f"| [{source}](../batchrules/{source}) | {kind.title()} | {', '.join(sorted(names))} |\n"
+        f"| [{source}](../../batchrules/{source}) | {kind.title()} | {', '.join(sorted(names))} |\n"
         for (source, kind), names in sorted(groups.items())
     ]
     return HEAD.format(count=len({entry.name for entry in registrations})) + "".join(rows)
@@ -46,7 +46,7 @@ def main() -> None:
     if not parser.parse_args().check:
         PAGE.write_text(page())
     elif not PAGE.exists() or PAGE.read_text() != page():
-        sys.exit("docs/operators.md is out of date. Run: make operators")
+        sys.exit("docs/contributing/operators.md is out of date. Run: make operators")
 
 
 if __name__ == "__main__":

@@ -6,16 +6,14 @@ Under torchrun it does so on each rank, with the Trainer too.
 import copy
 import gc
 import os
-import re
 import sys
-from pathlib import Path
 
+import manual
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "frameworks.md"
-START, LIGHTNING, ACCELERATE = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.S | re.M)
+START, LIGHTNING, ACCELERATE = manual.blocks("frameworks.md")
 
 
 def joined(batches):

@@ -1,4 +1,4 @@
-"""Runs each example at a small size, and the code in the README and the API page."""
+"""Runs each example at a small size."""
 
 import importlib
 import os
@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiny_checkpoints import LINES, tiny_model, weights
 
 PROJECT = Path(__file__).resolve().parent.parent
 EXAMPLES = PROJECT / "examples"
-WORDS = ["<end>", "a", "dull", "fine", "film", "plot", "very", "été"]
-LINES = ["a dull film", "a very fine plot", "été", "a very very dull plot"] * 3
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Optimal order")
 
@@ -85,27 +84,6 @@ def test_two_ranks_give_the_update_of_one(run, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "two.pt"), torch.load(tmp_path / "one.pt"))
 
 
-def tiny_model(folder, kind, **options):
-    transformers, tokenizers = (
-        pytest.importorskip("transformers"),
-        pytest.importorskip("tokenizers"),
-    )
-    vocabulary = {word: i for i, word in enumerate(WORDS)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<end>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    special = {"eos_token": "<end>", "pad_token": "<end>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-    kind = getattr(transformers, kind)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    kind(kind.config_class(vocab_size=len(WORDS), **sizes, **options)).save_pretrained(folder)
-    return folder
-
-
-def weights(folder):
-    (file,) = folder.glob("*.safetensors")
-    return importlib.import_module("safetensors.torch").load_file(file)
-
-
 @pytest.fixture
 def fine_tune(run, tmp_path):
     pytest.importorskip("opacus"), pytest.importorskip("peft")
@@ -150,25 +128,6 @@ def test_the_sft_trainer_takes_the_steps_of_the_trainer(fine_tune, tmp_path, mon
         assert spent(1 / 12, 1.0, 14) in fine_tune(name, *options)  # More than an epoch.
         assert len(empty) == 14 and 0 < sum(empty) < 14
     torch.testing.assert_close(*(weights(tmp_path / name) for name in scripts))
-
-
-def test_the_guide_to_private_fine_tuning(tmp_path, monkeypatch):
-    pytest.importorskip("trl"), pytest.importorskip("peft")
-    accountant = pytest.importorskip("opacus.accountants").RDPAccountant
-    monkeypatch.setattr(accountant, "DEFAULT_ALPHAS", [3, 6, 9, 12])  # The others are slow.
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
-    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.chdir(tmp_path)
-    tiny_model(Path("tiny"), "LlamaForCausalLM", intermediate_size=8)
-    Path("notes.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
-    page, names = (PROJECT / "docs/private-training.md").read_text(), {}
-    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny")
-    for block in re.findall(r"^```python\n(.*?)^```", page, re.S | re.M):
-        assert len(block.splitlines()) < 30
-        exec(block, names)
-        assert 2.98 < names["trainer"].epsilon() <= 3
-    assert len(names["records"]) == 12
-    assert all(tensor.any() for tensor in weights(Path("private-smollm2")).values())
 
 
 @pytest.fixture
@@ -297,12 +256,3 @@ def test_the_store_is_whole_or_absent_and_is_ranked_in_pieces(run, tmp_path, mon
     order = (rows @ query).argsort(descending=True).tolist()
     assert list(store.extremes(path, query, 4)) == order[:4] + order[-4:]
     assert list(store.extremes(path, query, 30)) == order
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/reductions.md"])
-def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (PROJECT / page).read_text(), re.S | re.M)
-    assert blocks
-    namespace = {"__name__": "__main__"}
-    for block in blocks:
-        exec(compile(block, page, "exec"), namespace)

@@ -1,5 +1,5 @@
 """torch.nn.functional, with its norms written out. Some of PyTorch's own formulas for their second
-and third derivatives are wrong, and docs/limits.md lists them."""
+and third derivatives are wrong, and docs/contributing/rules.md lists them."""
 
 from types import SimpleNamespace
 
