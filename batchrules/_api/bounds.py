@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from batchrules._runner.isolation.model import Model
+from batchrules._isolation.model import Model
 
 MaxNorm = float | Mapping[str, float]
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules import _torch
+from batchrules._compat import _torch
+from batchrules._compat.process_wide import ProcessWide, replaced
+from batchrules._fallback import splitting
+from batchrules._isolation.random_state import TorchRandomState
 from batchrules._loader import library
-from batchrules._process_wide import ProcessWide, replaced
-from batchrules._runner import splitting
-from batchrules._runner.batch import Rows
-from batchrules._runner.isolation.random_state import TorchRandomState
-from batchrules._runner.workarounds.aids import Notes
-from batchrules._runner.workarounds.branches import Branches, Disagreement
-from batchrules._runner.workarounds.python_values import PythonValues
+from batchrules._step.batch import Rows
+from batchrules._step.workarounds.aids import Notes
+from batchrules._step.workarounds.branches import Branches, Disagreement
+from batchrules._step.workarounds.python_values import PythonValues
 
 _local = threading.local()
 

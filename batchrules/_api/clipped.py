@@ -11,10 +11,10 @@ from batchrules._api import bounds, scattered
 from batchrules._api.bounds import MaxNorm
 from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
 from batchrules._api.outputs import empty_aux
+from batchrules._api.runner import Runner, check_chunk_size, chunks
+from batchrules._isolation.model import Model
+from batchrules._plan.scheduler import Job
 from batchrules._reductions import gradient
-from batchrules._runner.isolation.model import Model
-from batchrules._runner.runner import Runner, check_chunk_size, chunks
-from batchrules._runner.scheduler import Job
 
 _NAME = "clipped_grad"
 

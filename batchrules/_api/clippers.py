@@ -11,8 +11,8 @@ from batchrules._api.outputs import Column
 from batchrules._reductions import arithmetic, assembly, clipping, linear
 from batchrules._reductions.clipped_sum import ClippedSum, Totals
 from batchrules._reductions.gradient import Gradient
-from batchrules._runner.batch import Rows
-from batchrules._runner.streaming import Plan, Streaming, Transaction
+from batchrules._step.batch import Rows
+from batchrules._step.streaming import Plan, Streaming, Transaction
 
 Groups = Mapping[int, list[int]]  # The rows of each, by its place among the norms.
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from batchrules._api.outputs import Column
 from batchrules._reductions import arithmetic, assembly
 from batchrules._reductions.gradient import Gradient, as_shared, is_shared
-from batchrules._runner.batch import Rows
-from batchrules._runner.streaming import Plan, Streaming, Transaction
+from batchrules._step.batch import Rows
+from batchrules._step.streaming import Plan, Streaming, Transaction
 
 
 class Gathered(Streaming):

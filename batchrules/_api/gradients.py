@@ -6,8 +6,8 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 
 from batchrules._api.outputs import empty_aux
+from batchrules._api.runner import Runner, check_chunk_size, chunks
 from batchrules._api.stored import Stored
-from batchrules._runner.runner import Runner, check_chunk_size, chunks
 
 Gradients = dict[str, Tensor]
 

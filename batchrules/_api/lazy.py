@@ -9,14 +9,14 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from batchrules import _torch
 from batchrules._api.gathered import Gathered
 from batchrules._api.outline import Outline
 from batchrules._api.outputs import empty_aux
+from batchrules._api.runner import Runner
+from batchrules._compat import _torch
 from batchrules._reductions import arithmetic, assembly, curvature, linear, norms, quadratic, sketch
 from batchrules._reductions.gradient import Gradient, widest
 from batchrules._reductions.moving import Mover
-from batchrules._runner.runner import Runner
 
 Maps = Mapping[str, tuple[Tensor | None, Tensor | None]]
 

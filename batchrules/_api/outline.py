@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from batchrules._runner.isolation.model import Model
+from batchrules._isolation.model import Model
 
 
 class Outline(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules._api.runner import Runner
+from batchrules._compat._torch import pytree
+from batchrules._fallback.loop import Loop
+from batchrules._isolation.random_state import PythonRandomState
 from batchrules._reductions import arithmetic
-from batchrules._runner.batch import Rows
-from batchrules._runner.isolation.random_state import PythonRandomState
-from batchrules._runner.loop import Loop
-from batchrules._runner.problem import LossError
-from batchrules._runner.runner import Runner
-from batchrules._torch import pytree
+from batchrules._step.batch import Rows
+from batchrules._step.problem import LossError
 
 
 class Column:

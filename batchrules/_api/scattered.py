@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from batchrules._reductions.clipped_sum import Totals
 from batchrules._reductions.clipping import Sums
 from batchrules._reductions.gradient import Layout
-from batchrules._runner.sharding.shards import ANY, Shards, entered
+from batchrules._sharding.shards import ANY, Shards, entered
 
 
 def tries(shards: Shards | None) -> Iterator[Totals]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules import _torch
+from batchrules._compat import _torch
 from batchrules._reductions import arithmetic
-from batchrules._runner.batch import Rows
-from batchrules._runner.problem import LossError, Part
+from batchrules._step.batch import Rows
+from batchrules._step.problem import LossError, Part
 
 
 class Stored:

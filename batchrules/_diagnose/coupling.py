@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules import _torch
+from batchrules._compat import _torch
 from batchrules._diagnose.report import Obstacle
-from batchrules._runner.isolation.random_state import TorchRandomState
-from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.loop import Loop
-from batchrules._runner.problem import Problem
+from batchrules._fallback.loop import Loop
+from batchrules._isolation.random_state import TorchRandomState
+from batchrules._isolation.snapshot import Snapshot
+from batchrules._step.problem import Problem
 
 _REMEDY = (
     "Each sample is run alone, so such a term has no per-sample gradient. Make the unit that it "

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from batchrules._api.gathered import Gathered
+from batchrules._api.runner import Runner
 from batchrules._api.stored import Stored
 from batchrules._diagnose import coupling
 from batchrules._diagnose.report import COSTS, Obstacle, Report
 from batchrules._diagnose.survey import Survey
+from batchrules._fallback.loop import Loop
+from batchrules._isolation.random_state import PythonRandomState, TorchRandomState
+from batchrules._isolation.snapshot import Snapshot
+from batchrules._plan import causes
+from batchrules._plan.notices import BATCH_NORM, BATCH_NORM_REMEDY
+from batchrules._plan.scheduler import Scheduler
 from batchrules._reductions.gradient import is_shared
-from batchrules._runner import causes
-from batchrules._runner.isolation.random_state import PythonRandomState, TorchRandomState
-from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.loop import Loop, ParameterWrite
-from batchrules._runner.notices import BATCH_NORM, BATCH_NORM_REMEDY
-from batchrules._runner.problem import Problem
-from batchrules._runner.runner import Runner
-from batchrules._runner.scheduler import Scheduler
-from batchrules._runner.sharding import units
+from batchrules._sharding import units
+from batchrules._step.problem import ParameterWrite, Problem
 
 _SURVEYED = 8
 _COMPARED = 4

@@ -4,7 +4,7 @@ import linecache
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchrules._runner.causes import Place
+from batchrules._plan.causes import Place
 
 COSTS = ("error", "coupled", "loop", "split", "none")
 

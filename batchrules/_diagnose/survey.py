@@ -19,20 +19,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batchrules import _torch
+from batchrules._compat import _torch
 from batchrules._diagnose.report import Obstacle
-from batchrules._runner import causes, vectorised
-from batchrules._runner.batch import Batch
-from batchrules._runner.isolation import interrupts
-from batchrules._runner.isolation.model import Model
-from batchrules._runner.isolation.random_state import PythonRandomState, TorchRandomState
-from batchrules._runner.isolation.snapshot import Snapshot
-from batchrules._runner.loop import Loop
-from batchrules._runner.problem import Problem
-from batchrules._runner.workarounds import padding
-from batchrules._runner.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids
-from batchrules._runner.workarounds.branches import Branches
-from batchrules._runner.workarounds.scratch import is_new, tensors_in
+from batchrules._fallback.loop import Loop
+from batchrules._isolation import interrupts
+from batchrules._isolation.model import Model
+from batchrules._isolation.random_state import PythonRandomState, TorchRandomState
+from batchrules._isolation.snapshot import Snapshot
+from batchrules._plan import causes
+from batchrules._step import vectorised
+from batchrules._step.batch import Batch
+from batchrules._step.problem import Problem
+from batchrules._step.workarounds import padding
+from batchrules._step.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids
+from batchrules._step.workarounds.branches import Branches
+from batchrules._step.workarounds.scratch import is_new, tensors_in
 
 # What a tensor is under vmap. per_sample_grad can turn a scratch tensor into a sample's own.
 _SHARED, _SCRATCH, _OWN = range(3)

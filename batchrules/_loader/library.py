@@ -20,7 +20,7 @@ from batchrules._loader import cache, verdict
 from batchrules._loader.build import BuildError, Torch, unsuited
 
 try:
-    from batchrules import _torch
+    from batchrules._compat import _torch
 except ImportError as error:
     raise unsuited(str(torch.__version__), str(error)) from None
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchrules import _torch
+from batchrules._compat import _torch
 from batchrules._loader import build, library
 
 _strict_lock = threading.Lock()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchrules import _torch
+from batchrules._compat import _torch
 from batchrules._reductions.gradient import Gradient
 from batchrules._reductions.terms import Lookup
 

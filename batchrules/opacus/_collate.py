@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from batchrules._torch import pytree
+from batchrules._compat._torch import pytree
 
 
 class Collate:

@@ -13,8 +13,8 @@ from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
 
 from batchrules import ClippedGradients, clipped_grad
-from batchrules._runner.sharding import units
-from batchrules._torch import UnscalesItself
+from batchrules._compat._torch import UnscalesItself
+from batchrules._sharding import units
 from batchrules.opacus import _clipping, _ranks, _sharded
 from batchrules.opacus._batch import OpenBatch
 from batchrules.opacus._feedback import AdaptiveBound, Overflows

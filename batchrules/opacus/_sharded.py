@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from batchrules._api import scattered
-from batchrules._runner.sharding import units
+from batchrules._sharding import units
 from batchrules.opacus import _clipping
 from batchrules.opacus._randomness import Randomness
 

@@ -1,0 +1,1 @@
+"""Every patch of PyTorch or another library, and every private name that we use."""

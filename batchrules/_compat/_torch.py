@@ -1,0 +1,335 @@
+"""PyTorch's private Python names, and all that differs between its releases."""
+
+import ctypes
+import functools
+import importlib
+import operator
+import os
+import sys
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.eager_transforms import (
+    enable_inplace_requires_grad as enable_inplace_requires_grad,
+)
+from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
+from torch._functorch.predispatch import lazy_load_decompositions
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+pytree = _pytree
+# The folders whose frames are not the user's code.
+INTERNAL = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+
+
+def register_stock_rules() -> None:
+    """PyTorch registers a few of its rules only at the first vmap call."""
+    lazy_load_decompositions()
+
+
+def allow_fallback(allowed: bool) -> bool:
+    """Switches vmap's loop fallback for the whole process, and returns the earlier setting."""
+    before = bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
+    _functorch._set_vmap_fallback_enabled(allowed)  # type: ignore[attr-defined]
+    return before
+
+
+# Transforms, entered by hand.
+
+
+ENDED = -2  # The level of a wrapper whose transform has ended.
+
+
+def level_of(tensor: Tensor) -> int:
+    """Of its outermost wrapper, or -1 for a plain tensor."""
+    return int(_functorch.maybe_get_level(tensor))
+
+
+def current_level() -> int:
+    return _functorch.maybe_current_level() or 0
+
+
+def unwrapped(tensor: Tensor) -> tuple[Tensor, int | None]:
+    """The tensor under its outermost wrapper, and the batch dim if that was vmap's."""
+    dim = _functorch.maybe_get_bdim(tensor) if _functorch.is_batchedtensor(tensor) else None
+    return _functorch.get_unwrapped(tensor), dim
+
+
+def batched(tensor: Tensor, level: int) -> Tensor:
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+def unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
+    """[size, *S], once the gradient transform inside this vmap has ended."""
+    return _functorch._remove_batch_dim(_functorch.unwrap_if_dead(tensor), level, size, 0)
+
+
+def tracked(tensor: Tensor, level: int) -> Tensor:
+    """As a tensor of the gradient transform at this level."""
+    return _functorch._wrap_for_grad(tensor, level)
+
+
+def out_dims_by_leaf(out_dims: Any, structure: Any) -> list[int | None]:
+    if structure.is_leaf():
+        return list(out_dims) if isinstance(out_dims, tuple) else [out_dims]
+    return list(_pytree._broadcast_to_and_flatten(out_dims, structure) or ())
+
+
+without_transforms = torch._C._DisableFuncTorch
+without_levels = temporarily_clear_interpreter_stack
+without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+
+
+@functools.cache
+def _key_set(key: str) -> Any:
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+
+
+def without_key(key: str) -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_key_set(key))
+
+
+def with_key(key: str) -> Any:
+    return torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key))
+
+
+# Autograd.
+
+
+def gradients(
+    loss: Tensor,
+    leaves: tuple[Tensor, ...],
+    create_graph: bool,
+    seed: Tensor | None = None,
+    retain: bool = False,
+) -> Sequence[Tensor | None]:
+    """As torch.autograd.grad, which would switch off the function modes that a checkpoint needs."""
+    seeds = (torch.ones_like(loss) if seed is None else seed,)
+    return torch.autograd.Variable._execution_engine.run_backward(
+        (loss,), seeds, create_graph or retain, create_graph, leaves, True, False
+    )
+
+
+def accumulate(loss: Tensor, leaves: tuple[Tensor, ...]) -> None:
+    """The same for `loss.backward(inputs=leaves)`."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, leaves, True, True
+    )
+
+
+def retain_grad(tensor: Tensor) -> None:
+    """PyTorch refuses it under a transform, although it works there."""
+    with temporarily_clear_interpreter_stack():
+        tensor.retain_grad()
+
+
+def copy_hooks(parameter: Tensor, leaf: Tensor) -> None:
+    if parameter._backward_hooks:
+        leaf._backward_hooks = parameter._backward_hooks
+
+
+def graph_nodes(tensor: Tensor, stop: Container[Any] = ()) -> Iterator[Any]:
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node not in stop:
+            seen.add(node)
+            yield node
+            waiting.extend(child for child, _ in node.next_functions)
+
+
+def function_of(node: Any) -> Any:
+    """The autograd.Function that made this node, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
+BatchNormNode = torch._C._functions.NativeBatchNormBackward0  # type: ignore[attr-defined]
+# A Function that is recorded at the innermost level alone, and the switch that lets it run there.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+allow_single_level = enable_single_level_autograd_function
+# The module and the name of what Function.apply calls under a transform.
+FUNCTION_DISPATCH = (torch.autograd.function, "custom_function_call")
+# The same for what every vmap calls with its flattened arguments, once a chunk.
+VMAP_DISPATCH = (importlib.import_module("torch._functorch.vmap"), "_flat_vmap")
+
+
+# Tensors.
+
+swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+address_of = operator.attrgetter("_cdata")  # Of the C++ object.
+version_of = operator.attrgetter("_version")
+can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """It shares the tensor's version, and does not keep its memory."""
+    # A dispatch mode must not take this for work on the tensor. Below one, views share no version.
+    views = torch._C.DispatchKey.ADInplaceOrView
+    with torch._C._DisableTorchDispatch(), torch._C._SetExcludeDispatchKeyGuard(views, False):
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+    return witness
+
+
+def contents_follow_header() -> bool:
+    """Whether a tensor's Python object starts with the pointer to the C++ one."""
+    with without_function_modes():
+        probe = torch.empty(0)
+        first = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__)
+        return bool(first.value == address_of(probe))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    """The tensor under every transform's wrapper."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory."""
+    tensor = innermost(tensor)
+    return int(tensor.untyped_storage()._cdata if tensor.layout == torch.strided else tensor._cdata)
+
+
+def teach_higher_order_operators(key: str) -> None:
+    """These dispatch in Python, and raise for a key that they do not know.
+
+    Under this key `cond` is a plain branch, as it has no derivative while compiling is off.
+    """
+    parsed = torch._C._dispatch_key_parse(key)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(parsed)
+    for each in torch._ops._higher_order_ops.values():
+        each.fallthrough(parsed)
+    branch = lambda condition, yes, no, operands: (yes if condition else no)(*operands)
+    torch._ops._higher_order_ops["cond"].py_impl(parsed)(branch)
+
+
+# The module and the name of the operator that flex_attention calls.
+FLEX_DISPATCH = "torch.nn.attention.flex_attention", "flex_attention_hop"
+safe_softmax = torch._safe_softmax  # Zeros for a row that is all -inf.
+
+
+def may_have_compiled() -> bool:
+    """Importing the compiler just to ask would take seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+# Modules.
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+SpectralNorm = torch.nn.utils.parametrizations._SpectralNorm
+SpectralNormHook = importlib.import_module("torch.nn.utils.spectral_norm").SpectralNorm
+own_parameters = operator.attrgetter("_parameters")
+own_buffers = operator.attrgetter("_buffers")
+own_modules = operator.attrgetter("_modules")
+unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
+pre_hooks = operator.attrgetter("_forward_pre_hooks")
+
+
+def cached_parametrizations() -> dict[tuple[int, str], Any]:
+    """By the module's id and the tensor's name, inside `parametrize.cached()`."""
+    return torch.nn.utils.parametrize._cache
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """A scripted module keeps these in C++: its parameters, its buffers and the rest."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {name: value for name, value in found if not isinstance(value, torch.ScriptObject)}
+
+
+def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        module._c.setattr(name, value)
+
+
+class UnscalesItself:
+    """An optimizer whose step a GradScaler never skips. It is lent the scale for that step."""
+
+    _step_supports_amp_scaling = True
+    grad_scale: torch.Tensor | None  # None after `scaler.unscale_()`.
+
+    def is_in_scalers_step(self) -> bool:
+        return hasattr(self, "grad_scale")
+
+
+# FSDP2.
+
+
+class ShardedMember(NamedTuple):
+    shard: Any  # The parameter, as a DTensor.
+    dtype: torch.dtype  # Of the whole one that the model computes with.
+    was_distributed: bool  # Before fully_shard.
+    origin: int  # The same for what was one parameter.
+
+
+class ShardedUnit:
+    """The parameters that one call of `fully_shard` gathers together."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.state = module, module._get_fsdp_state()
+        self.policy, self.device = self.state._mp_policy, self.state._device
+
+    def members(self, ready: bool = False) -> list[ShardedMember]:
+        """If `ready`, FSDP first settles their dtypes, as it does before its first gathering."""
+        groups = getattr(self.state, "_fsdp_param_groups", None)
+        found = []
+        for group in filter(None, [self.state._fsdp_param_group] if groups is None else groups):
+            if ready:
+                group.lazy_init()
+            for each in group.fsdp_params:
+                shard = getattr(each._module_info.module, each._module_info.param_name)
+                dtype = getattr(each, "param_dtype", None) or shard.dtype
+                origin = getattr(each, "_orig_param_uid", id(each))
+                found.append(ShardedMember(shard, dtype, each.is_dtensor, origin))
+        return found
+
+    @contextmanager
+    def hooks_replaced(self, before: Any, after: Any) -> Iterator[None]:
+        """`register_fsdp_forward_method` looks them up on the state."""
+        state, places = self.state, []
+        for module in state._modules:
+            for handle in state._pre_forward_hook_handle, state._post_forward_hook_handle:
+                for key in (each.id for each in getattr(handle, "handles", [handle])):
+                    places += [(module._forward_pre_hooks, key, before)]
+                    places += [(module._forward_hooks, key, after)]
+        own = {(id(hooks), key): hooks[key] for hooks, key, _ in places if key in hooks}
+        places = [place for place in places if place[1] in place[0]]
+        try:
+            vars(state).update(_pre_forward=before, _post_forward=after)
+            for hooks, key, hook in places:
+                hooks[key] = hook
+            yield
+        finally:
+            del state._pre_forward, state._post_forward
+            for hooks, key, _ in places:
+                hooks[key] = own[id(hooks), key]
+
+
+local_shard = operator.attrgetter("_local_tensor")
+
+
+def map_tensors(change: Any, values: Any) -> Any:
+    """As FSDP's hooks do, which look into dataclasses too."""
+    return importlib.import_module("torch.distributed.utils")._apply_to_tensors(change, values)
+
+
+def forbid_access(storage: Any, message: str) -> None:
+    """For good. A kernel then raises, where it would crash on freed memory."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)

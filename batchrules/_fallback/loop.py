@@ -1,0 +1,224 @@
+"""Samples through ordinary autograd, one at a time: the fallback, and the specification."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from batchrules._compat import _torch
+from batchrules._compat._torch import graph_nodes
+from batchrules._isolation import interrupts, swaps
+from batchrules._isolation.model import is_small
+from batchrules._isolation.snapshot import Snapshot
+from batchrules._isolation.watch import NOTED, OWN, REFUSED, Watch
+from batchrules._step.batch import Rows, select
+from batchrules._step.problem import Part, Problem, parameter_write
+
+_PART_BYTES = 2**24  # Small gradients are handed on together.
+_NOTHING = nullcontext()
+
+
+class Sample(NamedTuple):
+    gradients: Sequence[Tensor | None]
+    loss: Tensor
+    aux: Any
+
+
+class Loop:
+    """Each sample finds the model as it was, unless an earlier one has written to a parameter.
+
+    Then all that it wrote stays, as when a layer initialises itself and notes that it has.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        snapshot: Snapshot,
+        written: Iterable[str] = (),
+        leaves: bool = False,
+    ) -> None:
+        self._problem, self._snapshot = problem, snapshot
+        self.watch = Watch(leaves=leaves, isolates=problem.bounded)
+        model = problem.model
+        self._trainable = tuple(model.parameters)
+        self._parameters = dict(zip(model.names, model.parameters)) | model.frozen
+        self.written = set(written)  # The state that runs are known to write to.
+        self.undone: set[str] = set()  # The state that they have changed, in vain.
+        self._has_run = False
+        self.changed: list[Tensor] = []  # The parameters that the last run has changed.
+        self.functions: list[Any] = []  # The autograd.Function classes that were met.
+        self._plain_count = -1  # Of the operators of a run whose graph needed no care.
+        self._interruptible = interrupts.Allowed()
+        self._copy(self.written)
+
+    def copy_all(self) -> None:
+        """All small state is copied, so that a run can show which of it is written to."""
+        state = self._problem.model.state
+        small = (name for name, t in state.items() if is_small(t) and not name.endswith(".grad"))
+        self._copy({*self.written, *small})
+
+    def _copy(self, names: Container[str]) -> None:
+        state, count = self._problem.model.state, len(self._parameters)
+        self._copied = {i: t for i, (name, t) in enumerate(state.items(), count) if name in names}
+        self._watched = [*self._parameters.values(), *state.values()]
+        self._roles = (NOTED if self._problem.may_write_parameters else REFUSED) * count
+        self._roles += "".join(NOTED if name in names else REFUSED for name in state)
+
+    def parts(self, rows: Rows, consumer: Any = None) -> Iterator[tuple[Rows, Part]]:
+        size = sum(parameter.nbytes for parameter in self._trainable)
+        step = max(1, _PART_BYTES // max(size, 1))
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            yield some, self.stack([self.run(row, self._differentiate) for row in some])
+
+    def stack(self, samples: list[Sample]) -> Part:
+        columns = zip(self._trainable, zip(*(sample.gradients for sample in samples)))
+        gradients = [_stacked(parameter, column) for parameter, column in columns]
+        losses = self._problem.alias(torch.stack([sample.loss for sample in samples]))
+        if not self._problem.has_aux:
+            return Part(gradients, losses)
+        join = lambda *rows: None if rows[0] is None else self._problem.alias(torch.stack(rows))
+        return Part(gradients, losses, _torch.pytree.tree_map(join, *(s.aux for s in samples)))
+
+    def sample(self, row: int) -> Sample:
+        return self.run(row, self._differentiate)
+
+    def comparable(self, gradient: Tensor | None) -> Tensor | None:
+        """In the form of those of `sample`."""
+        return gradient
+
+    def run(self, row: int, work: Callable[[list[Tensor]], Any]) -> Any:
+        """`work` on a copy of one sample's tensors. A write to the state is refused and retried."""
+        while True:
+            fresh = swaps.copies(list(self._copied.values())) if self._copied else []
+            try:
+                result = self._run(row, work, fresh)
+            except Exception:
+                if self._settle(fresh, finished=False):
+                    raise
+            else:
+                if self._settle(fresh, finished=True):
+                    if not self._has_run and not self.changed:
+                        self.undone |= self._problem.model.replaced_buffers()
+                    self._has_run = True
+                    return result
+            finally:
+                self._snapshot.restore()
+
+    def _run(self, row: int, work: Callable[[list[Tensor]], Any], fresh: list[Tensor]) -> Any:
+        problem = self._problem
+        sample = [_own_copy(problem, tensor, row) for tensor in problem.batch.tensors]
+        watched = [*self._watched, *sample]
+        for (index, tensor), copy in zip(self._copied.items(), fresh):
+            watched[index] = copy.requires_grad_(tensor.requires_grad)
+        with (
+            self.watch.over(watched, self._roles + OWN * len(sample)),
+            swaps.swapped(problem.model, list(self._copied.values()), fresh) if fresh else _NOTHING,
+            torch.autograd.set_multithreading_enabled(False),  # A device's thread is not watched.
+            self._interruptible,
+        ):
+            result = work(sample)
+            if problem.bounded and self.watch.so_far().will_undo:  # It may be in that memory.
+                return _torch.pytree.tree_map_only(Tensor, Tensor.clone, result)
+            return result
+
+    def _settle(self, fresh: list[Tensor], finished: bool) -> bool:
+        """Deals with the run's writes, and tells whether it counts."""
+        self.changed = []
+        writes = dict(self.watch.seen.writes)
+        if not writes:
+            return True
+        names = [*self._parameters, *self._problem.model.state]
+        count = len(self._parameters)
+        self.written.update(names[i] for i in writes if i >= count)
+        if refused := [i for i in writes if self._roles[i] == REFUSED]:
+            if refused[0] < count:
+                raise parameter_write(self._problem, names[refused[0]]) from None
+            self.copy_all()
+            return False
+        tensors = list(self._parameters.values())
+        self.changed = [tensors[i] for i, changes in writes.items() if i < count and changes]
+        if self.changed and finished:
+            for (index, tensor), copy in zip(self._copied.items(), fresh):
+                if index in writes and tensor.shape == copy.shape:
+                    tensor.data.copy_(copy.detach())
+                elif index in writes:
+                    tensor.data = copy.detach()
+            self._snapshot.take()
+        elif finished:
+            for (index, tensor), copy in zip(self._copied.items(), fresh):
+                if index in writes and names[index] not in self.undone and _differ(tensor, copy):
+                    self.undone.add(names[index])
+        return True
+
+    def _differentiate(self, sample: list[Tensor]) -> Sample:
+        problem = self._problem
+        loss, aux = problem.evaluate(sample)
+        if not loss.requires_grad:
+            return Sample([None] * len(self._trainable), loss, aux)
+        if self._prepare(loss) and not problem.create_graph:
+            return Sample(accumulated(loss, self._trainable), loss.detach(), aux)
+        gradients = _torch.gradients(loss, self._trainable, problem.create_graph)
+        # The graph's nodes are freed while they are in the cache.
+        return Sample(gradients, problem.alias(loss), aux)
+
+    def _prepare(self, loss: Tensor) -> bool:
+        """Tells whether the graph has a reentrant checkpoint."""
+        count = self.watch.so_far().operators
+        if count == self._plain_count:
+            return False
+        self._plain_count, reentrant = count, False
+        for node in graph_nodes(loss):
+            if function := _torch.function_of(node):
+                self.functions += [function] * (function not in self.functions)
+                reentrant |= function is CheckpointFunction
+            elif isinstance(node, _torch.BatchNormNode):
+                # For one sample, PyTorch's CPU kernel misreads a channels-last gradient.
+                node.register_prehook(
+                    lambda grads: tuple(g if g is None else g.contiguous() for g in grads)
+                )
+            else:
+                continue
+            self._plain_count = -1
+        return reentrant
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a.layout != torch.strided or a.is_meta or a.dtype != b.dtype or not torch.equal(a, b)
+
+
+def _own_copy(problem: Problem, tensor: Tensor, row: int) -> Tensor:
+    """A row that the loss may write to, or differentiate by."""
+    if tensor.requires_grad:
+        return problem.alias(select(tensor, range(row, row + 1))).clone().requires_grad_()
+    if not tensor.is_sparse and tensor.is_contiguous():
+        return tensor.narrow_copy(0, row, 1)
+    return select(tensor, range(row, row + 1)).clone()
+
+
+def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
+    dense = [
+        row if row.layout is torch.strided else row.to_dense() for row in rows if row is not None
+    ]
+    if not dense:
+        return None
+    if len(dense) < len(rows):
+        zeros, found = torch.zeros_like(parameter), iter(dense)
+        dense = [zeros if row is None else next(found) for row in rows]
+    return torch.stack(dense) if len(dense) > 1 else dense[0][None]
+
+
+def accumulated(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Reentrant checkpointing refuses every way of differentiating but `backward()`."""
+    before = [parameter.grad for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.grad = None
+        loss.backward()
+        return [parameter.grad for parameter in parameters]
+    finally:
+        for parameter, gradient in zip(parameters, before):
+            parameter.grad = gradient

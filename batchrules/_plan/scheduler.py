@@ -1,0 +1,326 @@
+"""Runs each part of a batch in the fastest way that gives what a loop gives."""
+
+import enum
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from batchrules._fallback import lean_loop, splitting
+from batchrules._fallback.loop import Loop
+from batchrules._isolation.random_state import TorchRandomState
+from batchrules._isolation.snapshot import Snapshot
+from batchrules._loader import switch
+from batchrules._plan import causes, notices
+from batchrules._plan.attempts import Attempts, Outcome
+from batchrules._plan.causes import IN_THE_MODEL, Failure, Place
+from batchrules._plan.check import PYTHON_NOISE, Check
+from batchrules._plan.probe import CARRIES, Probe
+from batchrules._step.batch import Rows
+from batchrules._step.problem import Consumer, LossError, ParameterWrite, Part, Problem
+from batchrules._step.streaming import Plan, Stream, Streaming
+from batchrules._step.vectorised import Target
+from batchrules._step.workarounds.aids import FUNCTIONS, Notes
+from batchrules._step.workarounds.branches import Branches
+
+_RANDOM_BRANCH = "It branches on a random value."
+_WRITES = "Every sample changes a parameter, and so the gradients of the next."
+_PAUSE = 64  # After a batch that could not run together, this many are not tried.
+_PATHS = 16  # Under a bound, this many ways through the model's branches are checked.
+
+
+class Route(enum.IntEnum):
+    TOGETHER = 0  # Under vmap, split where the samples branch.
+    ALONE = 1  # One at a time, under vmap if that gives factors.
+    LOOP = 2  # One at a time, by ordinary autograd.
+
+
+@dataclass
+class Memory:
+    """What has been learnt about one mode of a model."""
+
+    attempts: Attempts
+    checked: set[tuple[str, ...]] = field(default_factory=set)  # The branches of such parts.
+    has_run: bool = False
+    route: Route = Route.TOGETHER
+    cause: Failure | None = None  # Of that route, if `strict` refuses it.
+    batches: float = math.inf  # For which that route holds.
+
+    def take(self, route: Route, cause: Failure | None = None, batches: float = math.inf) -> None:
+        if self.route is Route.TOGETHER or (batches, route) > (self.batches, self.route):
+            self.route, self.cause, self.batches = route, cause, batches
+
+    def next_batch(self, strict: bool) -> None:
+        if self.batches == 0 or (strict and self.cause and self.batches < math.inf):
+            self.route, self.cause, self.batches = Route.TOGETHER, None, math.inf
+        self.batches -= 1
+
+
+@dataclass
+class Scheduler:
+    """Lasts from one call to the next."""
+
+    strict: bool
+    loops: dict[str, Place] = field(default_factory=dict)  # Why something ran as a loop, and where.
+    notices: set[str] = field(default_factory=set)  # What else deserves a warning.
+    undone: set[str] = field(default_factory=set)  # The model's state that runs have changed.
+    carries: bool = False  # Whether a probe has failed. Its state may have settled since.
+    memories: dict[int, Memory] = field(default_factory=dict)
+
+    def start(self, problem: Problem, snapshot: Snapshot) -> "Job":
+        mode = problem.model.mode
+        if mode not in self.memories:
+            self.memories[mode] = Memory(Attempts(self.strict))
+        return Job(self, self.memories[mode], problem, snapshot)
+
+
+class Job:
+    """One call."""
+
+    _consumer: Consumer
+
+    def __init__(
+        self, scheduler: Scheduler, memory: Memory, problem: Problem, snapshot: Snapshot
+    ) -> None:
+        self._scheduler, self._memory = scheduler, memory
+        self._strict = scheduler.strict or switch.is_strict()
+        self.problem, self._snapshot = problem, snapshot
+        # A model that writes to its parameters is found anew in each call, where that is allowed.
+        unchecked = not memory.checked and memory.route is Route.TOGETHER
+        self._is_first = unchecked and not (problem.bounded and memory.has_run)
+        self._check: Check | None = None
+        self._probe: Probe | None = None
+        self._added = 0
+        self._uses_parameters = False
+
+    def run(self, rows: Rows, consumer: Consumer) -> None:
+        """Hands the consumer each of these rows, once."""
+        self._consumer, memory = consumer, self._memory
+        memory.next_batch(self._strict)
+        if rows and (self._is_first or memory.route is not Route.TOGETHER):
+            self._start_probe()
+        if rows and self._is_first and not self._check:
+            rows = self._start_check(rows)
+        if not rows:
+            return
+        if memory.route is not Route.TOGETHER:
+            self._alone(rows)
+        elif splitting.divide(rows, lambda *run: self._attempt(rows, *run), self._alone):
+            self._distrust(_RANDOM_BRANCH)
+
+    def expect_parameters(self) -> None:
+        if self._added and not self._uses_parameters:
+            name = self.problem.name
+            raise LossError(f"{name}: the loss does not depend on any trainable parameter")
+
+    def expect_nothing_carried(self) -> None:
+        """After the last rows. State that alternates would pass a single run half of the time."""
+        if self._probe and any(self._probe.differs() for _ in range(1 + self._is_first)):
+            self._scheduler.carries = True
+        if self._scheduler.carries:
+            raise RuntimeError(f"{self.problem.name}: {CARRIES}")
+
+    def _try(self, rows: Rows, branches: Branches) -> tuple[Outcome, Notes]:
+        attempts, consumer, target = self._memory.attempts, self._consumer, None
+        if isinstance(consumer, Streaming):
+            target = Target(consumer, lambda: self._is_unchecked(tuple(branches.taken)))
+        known = attempts.needs.state
+        outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, target)
+        self._scheduler.undone |= attempts.needs.state - known
+        return outcome, notes
+
+    def _attempt(self, chunk: Rows, rows: Rows, branches: Branches) -> bool:
+        memory, whole = self._memory, len(rows) == len(chunk) > 1
+        if memory.route is not Route.TOGETHER and len(rows) > 1:  # Learnt from an earlier part.
+            self._alone(rows)
+            return False
+        noise, python = TorchRandomState(), self._check and self._check.python.state()
+        outcome, notes = self._try(rows, branches)
+        if isinstance(outcome, Failure):
+            self._after_failure(rows, outcome, branches, notes, whole)
+        elif outcome is None:
+            if branches.continuous:
+                self._start_probe()
+            if whole and branches.continuous:
+                self._scheduler.notices.add(notices.value_read(notes.place))
+                if len(rows) > 4:
+                    memory.take(Route.ALONE, batches=_PAUSE)
+            return noise.was_drawn() or notes.own_generator
+        elif self._check and python != self._check.python.state() and len(rows) > 1:
+            self._distrust(PYTHON_NOISE)
+            self._alone(rows)
+        else:
+            self._finish(rows, outcome, branches, notes)
+        return False
+
+    def _after_failure(
+        self, rows: Rows, failure: Failure, branches: Branches, notes: Notes, whole: bool
+    ) -> None:
+        route = Route.LOOP
+        if not self.problem.bounded or len(rows) == 1:
+            self._loop(rows, failure)
+        elif self._fail_alone_too(rows, failure):
+            whole &= not branches.taken and not notes.counts  # Or other data may not get there.
+        else:
+            route = Route.ALONE
+        if notes.random_selection:
+            self._memory.take(Route.ALONE, failure)
+        elif whole and failure.lasting:
+            self._memory.take(route, failure, _PAUSE)
+
+    def _fail_alone_too(self, rows: Rows, failure: Failure) -> bool:
+        """Under a bound, no sample may send another to the loop, which rounds and overflows anew.
+
+        These have all come to one place. If the first fails there by itself, so would the others.
+        """
+        self._start_probe()
+        outcome, notes = self._try(rows[:1], branches := Branches())
+        if not isinstance(outcome, Failure):
+            assert outcome is not None
+            self._finish(rows[:1], outcome, branches, notes)
+        elif (outcome.place, outcome.codes) == (failure.place, failure.codes):
+            self._loop(rows, failure)
+            return True
+        else:
+            self._loop(rows[:1], outcome)
+        self._alone(rows[1:])
+        self._report(failure.message, failure.place)
+        return False
+
+    def _finish(self, rows: Rows, part: Part, branches: Branches, notes: Notes) -> None:
+        checked, path = self._memory.checked, tuple(branches.taken)
+        self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in notes.operators})
+        if notes.read_kept or branches.read_reals:
+            self._start_probe()
+        if self._is_unchecked(path):
+            check = self._check = self._check or self._new_check(self.problem)
+            if reason := check.fault(rows, part, self._once_more):
+                self._distrust(reason)
+                return self._alone(rows)
+            if check.compared:
+                checked.add(path)
+            if check.constant and (not path or len(rows) == self.problem.batch.size):
+                self._scheduler.notices.add(notices.CONSTANT)
+        self._add(rows, part)
+
+    def _is_unchecked(self, path: tuple[str, ...]) -> bool:
+        """Under a bound, the sizes of the parts must not decide which branch is checked."""
+        checked = self._memory.checked
+        return not checked or (
+            self.problem.bounded and path not in checked and len(checked) < _PATHS
+        )
+
+    def _once_more(self, row: int) -> Part | None:
+        outcome = self._try([row], Branches())[0]
+        return outcome if isinstance(outcome, Part) else None
+
+    def _add(self, rows: Rows, part: Part, narrow: bool = False) -> None:
+        consumer, stream = self._consumer, part.stream
+        self._added += len(rows)
+        self._memory.has_run = True
+        self._uses_parameters |= any(each is not None for each in part.gradients)
+        if not isinstance(consumer, Streaming):
+            return consumer.add(rows, part)
+        if stream is None:  # From the loop.
+            stream = Stream(consumer, rows, Plan(narrow, {}, looped=True))
+            stream.end_pass(part.gradients)
+        else:
+            sizes = stream.dense_bytes, stream.factor_bytes
+            self._scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
+        self._uses_parameters |= stream.uses_parameters
+        stream.commit(part.losses, part.aux)
+
+    def _distrust(self, reason: str) -> None:
+        """For good. Noise that samples would share is no reason to leave vmap, or to be strict."""
+        if reason in (PYTHON_NOISE, _RANDOM_BRANCH):
+            self._memory.take(Route.ALONE)
+            self._scheduler.loops[reason] = IN_THE_MODEL
+        else:
+            self._memory.take(Route.LOOP, Failure(reason))
+
+    def _alone(self, rows: Rows) -> None:
+        """One at a time. Ordinary autograd is the quicker way, but it gives no factors."""
+        memory, may_loop = self._memory, not isinstance(self._consumer, Streaming)
+        for done, row in enumerate(rows):
+            if memory.route is Route.LOOP or may_loop:
+                return self._loop(rows[done:], memory.cause)
+            self._attempt(range(0), [row], Branches())
+        if memory.cause:
+            self._report(memory.cause.message, memory.cause.place)
+
+    def _loop(self, rows: Rows, failure: Failure | None) -> None:
+        # It runs even if strict: an error in the user's own code is to surface as that error.
+        self._start_probe()
+        kind = lean_loop.kind_for(self.problem)
+        loop = kind(self.problem, self._snapshot, self._memory.attempts.needs.state)
+        for some, part in loop.parts(rows, self._consumer):
+            self._add(some, part, loop.watch.seen.narrow)
+        self._learn_from(loop)
+        if failure:
+            self._report(failure.cause(loop.functions), failure.place)
+
+    def _learn_from(self, loop: Loop) -> None:
+        attempts, ours = self._memory.attempts, set(map(id, self.problem.model.parameters))
+        aids = attempts.needs.aids | ({FUNCTIONS} if loop.functions else set())
+        # Parameters of other models, such as a teacher's, are seldom differentiated by.
+        leaves = [t for t in loop.watch.leaves.values() if not isinstance(t, nn.Parameter)]
+        needs = replace(attempts.needs, aids=aids, state=frozenset(loop.written))
+        attempts.needs = needs.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
+        self._scheduler.undone |= loop.undone
+        if loop.watch.seen.lost_weights:
+            self._scheduler.notices.add(notices.CLASS_WEIGHTS)
+
+    def _report(self, cause: str, place: Place) -> None:
+        if self._strict:
+            raise RuntimeError(
+                f"{self.problem.name} cannot vectorise this model, and is strict: {cause} ({place})"
+                "\nbatchrules.diagnose lists every obstacle."
+            )
+        self._scheduler.loops[cause] = place
+
+    def _start_probe(self) -> None:
+        """In a first call, and wherever a sample's values can have reached Python."""
+        problem = self.problem
+        if problem.bounded and not self._probe and not problem.model.parameters[0].is_meta:
+            written = self._memory.attempts.needs.state
+            self._probe = Probe(problem, self._snapshot, written, self._is_first)
+
+    def _new_check(self, problem: Problem) -> Check:
+        return Check(problem, self._snapshot, self._memory.attempts.needs.state)
+
+    def _start_check(self, rows: Rows) -> Rows:
+        """Runs the last sample by ordinary autograd. Returns the rows that are still to do.
+
+        The last, since a fault that mixes samples tends to leave the first one right.
+        """
+        check = self._new_check(self.problem._replace(may_write_parameters=False))
+        try:
+            reason = check.refer_to(rows[-1])
+        except ParameterWrite:
+            if not self.problem.may_write_parameters:
+                raise
+            rows = self._while_parameters_change(rows, frozenset(check.loop.written))
+            if not rows:
+                return rows
+            check = self._new_check(self.problem)
+            reason = check.refer_to(rows[-1])
+        self._learn_from(check.loop)
+        self._check = check
+        if reason:
+            self._distrust(reason)
+        return rows
+
+    def _while_parameters_change(self, rows: Rows, written: frozenset[str]) -> Rows:
+        """A layer may initialise itself from the first sample, or project its weight each time."""
+        loop = Loop(self.problem, self._snapshot, written)
+        loop.copy_all()
+        for done, row in enumerate(rows, 1):
+            before = {parameter: parameter.detach().clone() for parameter in loop.changed}
+            self._add([row], loop.stack([loop.sample(row)]), loop.watch.seen.narrow)
+            self._learn_from(loop)
+            if all(p in before and torch.allclose(p, before[p]) for p in loop.changed):
+                return rows[done:]
+        if len(rows) > 1:
+            self._report(_WRITES, IN_THE_MODEL)
+        return []

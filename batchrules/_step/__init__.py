@@ -1,0 +1,1 @@
+"""One vectorised run of a model on some rows of a batch."""

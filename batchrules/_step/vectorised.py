@@ -1,0 +1,202 @@
+"""Many samples at once: vmap over a gradient transform.
+
+The transforms are entered by hand because `torch.func.grad` keeps the graph for a second
+derivative, and forbids the saved-tensor hooks that activation checkpointing is made of.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchrules._compat import _torch
+from batchrules._compat._torch import graph_nodes
+from batchrules._isolation import interrupts, swaps
+from batchrules._isolation.escapes import Escapes
+from batchrules._isolation.model import is_small
+from batchrules._isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
+from batchrules._step import factors
+from batchrules._step.batch import Rows
+from batchrules._step.problem import Part, Problem, parameter_write
+from batchrules._step.streaming import Stream, Streaming
+from batchrules._step.workarounds import custom_functions, padding
+from batchrules._step.workarounds.aids import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Aids, Notes
+from batchrules._step.workarounds.branches import Branches, physical
+from batchrules._step.workarounds.python_values import PythonValues
+from batchrules._step.workarounds.scratch import OwnScratch
+from batchrules._step.workarounds.selections import EqualSelections
+
+
+@contextmanager
+def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
+    caching = torch.is_autocast_cache_enabled()
+    with (
+        _torch.vmap_increment_nesting(size, "different") as vmap_level,
+        branches.watching(vmap_level),
+        padding.in_one_run(vmap_level, branches),
+        _torch.grad_increment_nesting() as grad_level,
+        _torch.enable_inplace_requires_grad(True),
+        torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
+    ):
+        try:
+            torch.set_autocast_cache_enabled(False)  # It would keep transformed weights.
+            yield vmap_level, grad_level
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+
+class Target(NamedTuple):
+    consumer: Streaming
+    is_checked: Callable[[], bool]  # After the forward pass: whether this run will be.
+    stream: Stream | None = None  # Of an earlier run, whose consumer wants another pass.
+
+
+class Run:
+    """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
+
+    def __init__(
+        self, problem: Problem, needs: Aids, branches: Branches, kept: Sequence[Tensor] = ()
+    ) -> None:
+        self._problem, self._needs, self._branches, self._kept = problem, needs, branches, kept
+        self.notes, self.escapes = Notes(), Escapes()
+
+    def part(self, rows: Rows, target: Target | None = None) -> Part:
+        problem, model, size = self._problem, self._problem.model, len(rows)
+        outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
+        originals = [*model.parameters, *outside]
+        weights = [problem.alias(tensor) for tensor in originals]
+        inputs = [problem.alias(tensor) for tensor in problem.batch.rows(rows)]
+        shared, own = self._written_state(size)
+
+        with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
+            self.escapes.start()
+            watch = stack.enter_context(
+                self._watching(inputs, [*shared.values(), *own.values()], level)
+            )
+            leaves = (_torch.tracked(weight, grad_level).requires_grad_() for weight in weights)
+            contents = {t: swaps.imitate(t, leaf) for t, leaf in zip(originals, leaves)}
+            contents |= {t: _torch.tracked(copy, grad_level) for t, copy in shared.items()}
+            for tensor, copy in own.items():
+                contents[tensor] = _torch.tracked(_torch.batched(copy, level), grad_level)
+            sample = [_torch.batched(tensor, level).unsqueeze(0) for tensor in inputs]
+            if self._needs.inputs:
+                sample = [tensor.clone() for tensor in sample]
+            for tensor, original in zip(sample, problem.batch.tensors):
+                if original.requires_grad:
+                    tensor.requires_grad_()
+
+            stack.enter_context(swaps.swapped(model, list(contents), list(contents.values())))
+            self._enter_aids(stack, sample[0], level, grad_level)
+            with interrupts.Allowed():
+                loss, aux = problem.evaluate(sample)
+                stream = target and self._streamed(loss, rows, level, target, watch)
+                found = [] if stream else self._gradients(loss, torch.ones_like(loss))
+
+        losses = _torch.unbatched(loss, level, size)
+        _refuse_hidden_parameters(problem, weights, losses)
+        gradients = [None if g is None else _torch.unbatched(g, level, size) for g in found]
+        if aux is not None:
+            stacked = lambda tensor: problem.alias(_torch.unbatched(tensor, level, size))
+            aux = _torch.pytree.tree_map_only(Tensor, stacked, aux)
+        return Part(gradients, problem.alias(losses), aux, stream)
+
+    def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+        """Copies that the samples share, and copies with a row for each."""
+        state, needs = self._problem.model.state, self._needs
+        written = [state[name] for name in needs.state if name in state]
+        own = [tensor for tensor in written if needs.own_state and is_small(tensor)]
+        shared = [tensor for tensor in written if not (needs.own_state and is_small(tensor))]
+        return dict(zip(shared, swaps.copies(shared))), dict(zip(own, swaps.copies(own, size)))
+
+    @contextmanager
+    def _watching(self, inputs: list[Tensor], copies: list[Tensor], level: int) -> Iterator[Watch]:
+        problem, model, notes = self._problem, self._problem.model, self.notes
+        guarded = dict(model.state)
+        if not problem.may_write_parameters:
+            guarded |= dict(zip(model.names, model.parameters)) | model.frozen
+        refused = [*guarded.values(), *inputs]
+        roles = REFUSED * len(refused) + OWN * len(copies) + KEPT * len(self._kept)
+        watch = Watch(level, leaves=bool(self._needs.aids), isolates=problem.bounded)
+        try:
+            with watch.over([*refused, *copies, *self._kept], roles):
+                yield watch
+        finally:
+            names, writes = list(guarded), dict(watch.seen.writes)
+            notes.operators, notes.leaves = list(watch.seen.loops), list(watch.leaves.values())
+            notes.own_generator, notes.read_kept = bool(watch.generators), watch.seen.read_kept
+            notes.caught |= bool(watch.seen.errors or writes)
+            notes.inputs = any(index >= len(names) for index in writes)
+            notes.state = {names[index] for index in writes if index < len(names)}
+            for name in notes.state - model.state.keys():
+                raise parameter_write(problem, name) from None
+
+    def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int, grad_level: int) -> None:
+        aids, notes = self._needs.aids, self.notes
+        # An outer graph would go through the Function's forward, and not through its backward.
+        if FUNCTIONS in aids and not self._problem.create_graph:
+            stack.enter_context(custom_functions.as_plain_operators(grad_level, notes))
+        if SELECTIONS in aids:
+            stack.enter_context(EqualSelections(level, notes))
+        if VALUES in aids:
+            stack.enter_context(PythonValues(notes))
+        if SCRATCH in aids:
+            stack.enter_context(OwnScratch(batched, level, self._needs, notes))
+
+    def _gradients(
+        self, loss: Tensor, seed: Tensor, retain: bool = False
+    ) -> Sequence[Tensor | None]:
+        leaves = tuple(self._problem.model.parameters)
+        if not loss.requires_grad:
+            return [None] * len(leaves)
+        return _torch.gradients(loss, leaves, self._problem.create_graph, seed, retain)
+
+    def _streamed(
+        self, loss: Tensor, rows: Rows, level: int, target: Target, watch: Watch
+    ) -> Stream:
+        plan, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
+        with unwatched():
+            stream = target.stream or Stream(target.consumer, rows, plan, target.is_checked())
+        passes = 1 if self._needs.new_graphs else stream.passes
+        self.notes.kept_graph = passes > 1
+        if passes > 1 and any(map(_torch.function_of, graph_nodes(loss))):
+            raise RuntimeError("an autograd.Function may use up what it has kept for backward")
+        # From a seed that the samples share, the gradient of a penalty is computed and held once.
+        self.notes.shared_seed = mixed and not self._needs.own_seeds
+        seed = torch.ones_like(loss)
+        if self.notes.shared_seed:
+            seed = torch.ones((), dtype=loss.dtype, device=loss.device)
+        for left in reversed(range(passes)):
+            with factors.sent_to(stream, self._needs.copied_factors):
+                rest = self._gradients(loss, seed, retain=left > 0)
+            if stream.was_overwritten():
+                self.notes.overwritten = True
+                raise RuntimeError("the backward pass overwrites a layer's input or gradient")
+            rest = [g if g is None else _samples_first(g, level) for g in rest]
+            with unwatched():
+                stream.end_pass(rest)
+        return stream
+
+
+def _samples_first(gradient: Tensor, level: int) -> Tensor:
+    """[B or 1, *S], inside the transforms."""
+    with unwatched():
+        if (rows := physical(gradient, level)) is not None:
+            return rows.detach()
+        while _torch.level_of(gradient) > level:
+            gradient = _torch.unwrapped(gradient)[0]
+        return gradient.detach()[None]
+
+
+def _refuse_hidden_parameters(problem: Problem, weights: list[Tensor], tensor: Tensor) -> None:
+    """A tensor that was computed from a parameter before the call has a graph of its own."""
+    if not tensor.requires_grad:
+        return
+    names = dict(zip(map(id, problem.model.parameters), problem.model.names))
+    for node in graph_nodes(tensor, stop={weight.grad_fn for weight in weights}):
+        if name := names.get(id(getattr(node, "variable", None))):
+            raise RuntimeError(
+                f"the parameter {name} is used through a tensor that was computed from it before "
+                "the call, such as a stored view. Compute that in the forward pass."
+            )

@@ -1,0 +1,258 @@
+"""Runs each example at a small size."""
+
+import importlib
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_checkpoints import LINES, tiny_model, weights
+
+PROJECT = Path(__file__).resolve().parents[2]
+EXAMPLES = PROJECT / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Optimal order")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def numbers(output):
+    return [float(number) for number in re.findall(r"\d+\.\d+", output)]
+
+
+def spent(rate, noise, steps):
+    accountant = pytest.importorskip("opacus.accountants").RDPAccountant()
+    accountant.history = [(noise, rate, steps)]
+    return f"epsilon {accountant.get_epsilon(1e-5):.2f} at delta 1e-05 after {steps} steps"
+
+
+def test_demo(run, tmp_path):
+    picture = tmp_path / "demo.png"
+    output = run("demo.py", "--epochs", 1, "--samples", 12, "--picture", picture)
+    assert "match a loop" in output and numbers(output)[0] > 50
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_ensemble(run):
+    assert min(numbers(run("ensemble.py", "--members", 3, "--steps", 40))) > 60
+
+
+def test_private_training(run):
+    opacus = pytest.importorskip("opacus")
+    assert opacus.validators.ModuleValidator.validate(torch.nn.GRU(2, 2))
+    accuracy, epsilon = numbers(run("private_training.py", "--steps", 30, "--seed", 0))
+    assert accuracy > 40 and 1 < epsilon < 2
+
+
+def test_private_training_with_empty_batches(run):
+    pytest.importorskip("opacus")
+    assert spent(1 / 1500, 2.0, 10) in run(
+        "private_training.py", "--steps", 10, "--batch", 1, "--seed", 0
+    )
+
+
+def test_two_ranks_give_the_update_of_one(run, tmp_path):
+    pytest.importorskip("opacus")
+    # So small a batch leaves a rank without samples at some steps.
+    options = ["--steps", "6", "--batch", "2", "--noise", "0.1", "--seed", "0", "--save"]
+    run("private_training.py", *options, tmp_path / "one.pt")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    subprocess.run(
+        [*torchrun, EXAMPLES / "private_distributed.py", *options, tmp_path / "two.pt"],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+        timeout=300,
+    )
+    torch.testing.assert_close(torch.load(tmp_path / "two.pt"), torch.load(tmp_path / "one.pt"))
+
+
+@pytest.fixture
+def fine_tune(run, tmp_path):
+    pytest.importorskip("opacus"), pytest.importorskip("peft")
+    plain = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    model = tiny_model(
+        tmp_path / "gpt2", "GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **plain
+    )
+    (text := tmp_path / "text.txt").write_text("\n".join(LINES), encoding="utf-8")
+    options = [text, "--model", model, "--seed", 0, "--length", 5, "--chunk", 4, "--batch", 12]
+    return lambda name, *more: run(name, *options, *more)
+
+
+@pytest.mark.filterwarnings("error:clipped_grad")
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_language_model_learns(fine_tune, tmp_path, lora):
+    options = ["--steps", 10, "--noise", 0.2, "--lr", 0.03, "--save", tmp_path / "tuned"]
+    output = fine_tune("private_language_model.py", *options, *["--lora"] * lora)
+    first, last, _, *costs = numbers(output[output.index("training loss") :])
+    assert last < first - 0.01 and spent(1.0, 0.2, 10) in output and min(costs[::3]) > 0
+    before, after = weights(tmp_path / "gpt2"), weights(tmp_path / "tuned")
+    if lora:
+        assert all("lora" in name and tensor.any() for name, tensor in after.items())
+    else:
+        assert after.keys() == before.keys() and "lm_head.weight" not in after
+        assert all((after[name] != before[name]).all() for name in after)
+
+
+def test_the_sft_trainer_takes_the_steps_of_the_trainer(fine_tune, tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    optimizer = importlib.import_module("batchrules.opacus").PrivateOptimizer
+    pre_step, empty = optimizer.pre_step, []
+
+    def counted(self):
+        empty.append(not self.params[0].summed_grad.any())
+        return pre_step(self)
+
+    monkeypatch.setattr(optimizer, "pre_step", counted)
+    scripts = "private_language_model.py", "private_trainer.py"
+    for name in scripts:
+        empty.clear()
+        options = ["--steps", 14, "--batch", 1, "--lr", 0.01, "--save", tmp_path / name]
+        assert spent(1 / 12, 1.0, 14) in fine_tune(name, *options)  # More than an epoch.
+        assert len(empty) == 14 and 0 < sum(empty) < 14
+    torch.testing.assert_close(*(weights(tmp_path / name) for name in scripts))
+
+
+@pytest.fixture
+def read(run):
+    pytest.importorskip("opacus"), pytest.importorskip("peft")
+    return importlib.import_module("language_model").read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "été\u2028b\nc d\n",
+        "\ufeffété\u2028b\r\nc d\r\n",
+        "\n été\u2028b \n \t\n\nc d",
+        "été\u2028b\rc d\r",
+    ],
+)
+def test_text_as_people_save_it(read, tmp_path, text):
+    (tmp_path / "text").write_bytes(text.encode())
+    assert read(tmp_path / "text") == ["été\u2028b", "c d"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("\ufeff\r\n \n".encode(), "has no"),
+        ("1\tété".encode("cp1252"), "not UTF-8"),
+        ("1\tété".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_text_that_cannot_be_read(read, run, tmp_path, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    for script in (["private_language_model.py"], ["attribution.py", "--sentences"]):
+        with pytest.raises(SystemExit, match=message):
+            run(*script, tmp_path / "text")
+
+
+@pytest.mark.filterwarnings("error:lazy_grad")
+def test_attribution(run, tmp_path):
+    names = {0: "NO", 1: "YES"}
+    kind = "DistilBertForSequenceClassification"
+    model = tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+    sentences, store = tmp_path / "sentences.tsv", tmp_path / "store"
+    rows = [f"{label}\t{line}" for line in LINES[:4] for label in names]
+    sentences.write_text("\r\n\r\n".join(rows), encoding="utf-8-sig")
+
+    def rank(query, *options):
+        options = ["--sentences", sentences, "--model", model, "--store", store, *options]
+        return run("attribution.py", query, *options).splitlines()
+
+    # The query finds itself although it is padded there, and the opposite label opposes it.
+    heading, *ranking, agreement = rank("été", "--batch", 3)
+    same, other = ("YES", "NO") if "YES" in heading else ("NO", "YES")
+    assert (ranking[0], ranking[-1]) == (f"+1.000  {same}  été", f"-1.000  {other}  été")
+    correlation, error = numbers(agreement)
+    assert len(ranking) == 8 and correlation > 0.9 and error < 0.08
+
+    (file,) = store.iterdir()
+    written = file.stat().st_mtime_ns
+    assert rank("a dull film", "--top", 1, "--check", 0)[1].endswith("a dull film")
+    assert file.stat().st_mtime_ns == written
+
+    os.truncate(file, file.stat().st_size - 4)
+    with pytest.raises(SystemExit, match="is damaged"):
+        rank("été")
+    sentences.write_text("1\ta fine film")
+    assert rank("été")[1].endswith("YES  a fine film") and len(list(store.iterdir())) == 2
+    sentences.write_text("1\tfine\n\n2\tdull")
+    with pytest.raises(SystemExit, match=":3: expected 0 or 1"):
+        rank("été")
+
+
+@pytest.mark.filterwarnings("error:lazy_grad")
+def test_influence(run, tmp_path):
+    names = {0: "NO", 1: "YES"}
+    kind = "DistilBertForSequenceClassification"
+    model = tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+    sentences, fits = tmp_path / "sentences.tsv", tmp_path / "fits"
+    sentences.write_text("\n".join(f"{i}\t{line}" for line in LINES[:4] for i in names), "utf-8")
+
+    def rank(*options):
+        options = ["--sentences", sentences, "--model", model, "--curvature", fits, *options]
+        heading, *lines = run("attribution.py", "a dull film", *options).splitlines()
+        pairs = (line.split("  ", 1) for line in lines)
+        return heading, {sentence: float(score) for score, sentence in pairs}
+
+    # The inverse is positive definite, so the query helps itself and its opposite does harm.
+    heading, scores = rank("--batch", 3)
+    same, other = ("YES", "NO") if "YES" in heading else ("NO", "YES")
+    assert scores[f"{same}  a dull film"] > 0 > scores[f"{other}  a dull film"]
+    assert len(scores) == 8 and list(scores.values()) == sorted(scores.values(), reverse=True)
+
+    (file,) = fits.iterdir()
+    written = file.stat().st_mtime_ns
+    assert rank("--batch", 8)[1] == pytest.approx(scores, rel=2e-3)
+    assert file.stat().st_mtime_ns == written
+    assert len(rank("--layers", "classifier", "--top", 1)[1]) == 2 == len(list(fits.iterdir()))
+
+    os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(SystemExit, match="is damaged"):
+        rank()
+    with pytest.raises(SystemExit, match="no linear layer"):
+        rank("--layers", "distilbert.embeddings")
+    with pytest.raises(SystemExit, match=r"--layers: .*nothing"):
+        rank("--layers", "nothing")
+
+
+def test_the_store_is_whole_or_absent_and_is_ranked_in_pieces(run, tmp_path, monkeypatch):
+    store, path = importlib.import_module("projection_store"), tmp_path / "store.npy"
+    rows, query = torch.randn(50, 4), torch.randn(4)
+
+    def interrupted():
+        yield rows[:7]
+        assert not path.exists()
+        raise KeyboardInterrupt
+
+    for pieces, error in [(interrupted(), KeyboardInterrupt), ([rows[:7]], SystemExit)]:
+        with pytest.raises(error):
+            store.write(path, (50, 4), pieces)
+        assert not list(tmp_path.iterdir())
+
+    store.write(path, (50, 4), rows.split(7))
+    monkeypatch.setattr(store, "PIECE", 12)
+    order = (rows @ query).argsort(descending=True).tolist()
+    assert list(store.extremes(path, query, 4)) == order[:4] + order[-4:]
+    assert list(store.extremes(path, query, 30)) == order
