@@ -9,7 +9,7 @@ from batchrules._diagnose.report import Obstacle, Report
 from batchrules._loader import switch as _switch
 from batchrules._loader.switch import disable, disabled, enable, is_enabled, portable, rules, strict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ClippedGradients",
     "LazyGradients",
