@@ -55,7 +55,7 @@ asan: export ASAN_OPTIONS = detect_leaks=0
 asan: $(call needs,test)
 	$(PY) -c 'import os; os.environ["BATCHRULES_DISABLE"] = "1"; import batchrules._loader.cache as c; c.binary()'
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  $(PY) -m pytest --capture=sys tests/kernels/test_kernels.py tests/kernels/test_products.py $(ARGS)
+	  $(PY) -m pytest --capture=sys tests/kernels $(ARGS)
 
 operators: $(call needs,demo)
 	$(PY) scripts/operator_table.py

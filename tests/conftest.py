@@ -9,25 +9,24 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="run on the stand-in device")
 
 
+MARKERS = {
+    "any_device": "the suite runs it on the CPU, and again on the stand-in device",
+    "cpu_only": "needs what the stand-in device lacks, such as sparse tensors or our CPU kernels",
+    "stand_in_only": "needs the stand-in device",
+}
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cpu_only: needs what the stand-in device lacks")
-    config.addinivalue_line("markers", "stand_in_only: needs the stand-in device")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("--stand-in"):
         stand_in.install(config.cache.mkdir("stand_in"))
 
 
 def pytest_collection_modifyitems(config, items):
-    off_cpu = config.getoption("--stand-in")
-
-    def applies(item):
-        if not off_cpu:
-            return not item.get_closest_marker("stand_in_only")
-        # It has no sparse tensors and none of our kernels, so "fused" would repeat "portable".
-        lacks = any(word in item.name for word in ("sparse", "[fused", "-fused", "kernel"))
-        return not lacks and not item.get_closest_marker("cpu_only")
-
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    elsewhere = "cpu_only" if config.getoption("--stand-in") else "stand_in_only"
+    config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker(elsewhere)])
+    items[:] = [it for it in items if not it.get_closest_marker(elsewhere)]
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,14 @@ import batchrules
 from batchrules import clipped_grad, lazy_grad
 from benchmarks.measure import peak_bytes
 
+pytestmark = pytest.mark.any_device
+
 paths = pytest.mark.parametrize(
-    "path", [contextlib.nullcontext, batchrules.portable], ids=["fused", "portable"]
+    "path",
+    [
+        pytest.param(contextlib.nullcontext, id="fused", marks=pytest.mark.cpu_only),
+        pytest.param(batchrules.portable, id="portable"),
+    ],
 )
 
 

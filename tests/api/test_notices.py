@@ -12,6 +12,8 @@ from torch.nn.utils import parametrizations
 
 from batchrules import clipped_grad, lazy_grad, per_sample_grad
 
+pytestmark = pytest.mark.any_device
+
 
 def clipped(model, loss):
     return clipped_grad(model, loss, 1.0)

@@ -22,6 +22,8 @@ import batchrules
 from batchrules import per_sample_grad
 from batchrules._loader import library
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture
 def model():
@@ -90,6 +92,7 @@ def test_namespaces_list_subclasses_and_sizes(model, x):
 
 
 @pytest.mark.filterwarnings("ignore:per_sample_grad runs a loop")
+@pytest.mark.cpu_only
 def test_a_sparse_batch(model, x):
     actual = per_sample_grad(model, lambda m, x: output_loss(m, x.to_dense()))(x.to_sparse())
     assert_same(actual, loop_gradients(model, output_loss, x))

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from batchrules import per_sample_grad
 
+pytestmark = pytest.mark.any_device
+
 LENGTHS = torch.tensor([4, 2, 4, 1, 2])
 
 

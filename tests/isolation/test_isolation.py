@@ -21,7 +21,7 @@ from torch import nn
 
 from batchrules import clipped_grad, per_sample_grad
 
-pytestmark = pytest.mark.filterwarnings("ignore:clipped_grad")
+pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore:clipped_grad")]
 CARRIES = "carries something from one sample to the next"
 
 

@@ -15,6 +15,8 @@ from batchrules import per_sample_grad
 from batchrules._api.gathered import Gathered
 from batchrules._api.runner import Runner
 
+pytestmark = pytest.mark.any_device
+
 
 def on_a_thread(model, x):
     with ThreadPoolExecutor(1) as pool:

@@ -17,6 +17,8 @@ from torch import nn
 
 from batchrules import lazy_grad
 
+pytestmark = pytest.mark.any_device
+
 
 class Conv1D(nn.Module):
     """Its weight is [in, out], as in GPT-2."""

@@ -16,9 +16,15 @@ from batchrules import clipped_grad, diagnose, lazy_grad
 from batchrules._loader import library
 from batchrules._reductions import arithmetic, sketch
 
+pytestmark = pytest.mark.any_device
+
 SIZE = 4
 paths = pytest.mark.parametrize(
-    "path", [contextlib.nullcontext, batchrules.portable], ids=["fused", "portable"]
+    "path",
+    [
+        pytest.param(contextlib.nullcontext, id="fused", marks=pytest.mark.cpu_only),
+        pytest.param(batchrules.portable, id="portable"),
+    ],
 )
 
 
@@ -150,7 +156,6 @@ LAYERS = {
     "rnn": (lambda: nn.RNN(24, 20, batch_first=True), reals(3, 24)),
     "cell": (lambda: nn.LSTMCell(24, 20), reals(24)),
     "encoder": (lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), reals(3, 16)),
-    "sparse table": (lambda: nn.Embedding(30, 4, sparse=True), ids(5)),
 }
 
 
@@ -162,6 +167,14 @@ def test_layers(name, path, small_tiles):
     with path():
         result = check_reductions(model, output_loss, batch())
     assert factored_names(result) == {k for k, p in model.named_parameters() if p.dim() > 1}
+
+
+@pytest.mark.cpu_only
+@paths
+def test_a_table_with_sparse_gradients(path, small_tiles):
+    with path():
+        result = check_reductions(nn.Embedding(30, 4, sparse=True), output_loss, ids(5)())
+    assert factored_names(result) == {"weight"}
 
 
 def test_packed_projections_of_cross_attention():
@@ -360,6 +373,7 @@ def test_projections_err_as_gaussian_ones_do(shape):
 
 
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.cpu_only
 def test_the_kernels_run_unless_the_path_is_portable(portable):
     g = batchrules.lazy_grad(nn.Embedding(50, 8), lambda m, x: m(x).sin().sum())(
         torch.randint(50, (4, 3))

@@ -22,6 +22,8 @@ from torch import nn
 from batchrules import per_sample_grad
 from batchrules._compat import _torch
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture
 def net():
@@ -422,6 +424,7 @@ def test_reparameterised_draws(net, kind):
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.cpu_only
 def test_a_sparse_adjacency(net, layout):
     net.register_buffer("edges", torch.ones(4, 4).triu().to_sparse(layout=layout))
     vectorised(

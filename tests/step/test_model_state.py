@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from batchrules import per_sample_grad
 
+pytestmark = pytest.mark.any_device
+
 
 class ReadsItsStatistics(nn.BatchNorm2d):
     def forward(self, x):

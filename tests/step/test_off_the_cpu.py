@@ -15,19 +15,19 @@ from torch import nn
 
 from batchrules import clipped_grad, per_sample_grad
 
-SUBJECTS = [
-    *("scheduler", "model_state", "model_code", "branches", "per_sample_grad", "isolation"),
-    *("notices", "reductions", "clipping", "streaming", "curvature", "off_the_cpu"),
-]
+pytestmark = pytest.mark.any_device
 on_the_device = pytest.mark.stand_in_only
 
 
 @pytest.mark.cpu_only
 def test_the_suite_on_the_stand_in_device():
     """In a process of its own, since a device cannot be added after a backward pass, or removed."""
-    files = [next(Path(__file__).parents[1].rglob(f"test_{name}.py")) for name in SUBJECTS]
-    command = [sys.executable, "-m", "pytest", "--stand-in", "-q", "--tb=short", *files]
-    done = subprocess.run([*command, "--disable-warnings"], capture_output=True, text=True)
+    # Collecting the other files would import transformers, timm and Lightning for nothing.
+    files = sorted(Path(__file__).parents[1].rglob("test_*.py"))
+    marked = [file for file in files if "mark.any_device" in file.read_text()]
+    options = "--stand-in", "-m", "any_device", "-q", "--tb=short", "--disable-warnings"
+    command = [sys.executable, "-m", "pytest", *options, *marked]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-20000:] + done.stderr[-2000:]
 
 

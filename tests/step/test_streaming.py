@@ -29,8 +29,14 @@ from batchrules._reductions import arithmetic, clipping, sketch
 from batchrules._reductions import clipped_sum as running_sum
 from benchmarks.measure import peak_bytes
 
+pytestmark = pytest.mark.any_device
+
 paths = pytest.mark.parametrize(
-    "path", [contextlib.nullcontext, batchrules.portable], ids=["fused", "portable"]
+    "path",
+    [
+        pytest.param(contextlib.nullcontext, id="fused", marks=pytest.mark.cpu_only),
+        pytest.param(batchrules.portable, id="portable"),
+    ],
 )
 
 
