@@ -80,6 +80,8 @@ class Outer:
     left: Tensor  # [B, T, P]
     right: Tensor | Patches  # [B, T, C]
     sides: int = LEFT | RIGHT  # Those that may be the gradient of a layer's output.
+    # Where several uses are joined along T: the tokens of each, or 0 if they differ in that.
+    length: int | None = None
 
     @property
     def end(self) -> int:
@@ -88,6 +90,11 @@ class Outer:
     @property
     def tokens(self) -> int:
         return self.left.shape[1]
+
+    @property
+    def positions(self) -> int:
+        """Token t belongs to position t modulo this. It is 0 if there are no such positions."""
+        return self.tokens if self.length is None else self.length
 
     @property
     def held(self) -> int:
@@ -108,12 +115,12 @@ class Outer:
         return arithmetic.cast(self.left, dtype), arithmetic.cast(right, dtype)
 
     def of(self, samples: Tensor | slice) -> "Outer":
-        return Outer(self.first, self.left[samples], self.right[samples], self.sides)
+        return Outer(self.first, self.left[samples], self.right[samples], self.sides, self.length)
 
     def between(self, first: int, end: int) -> "Outer":
         """Some of its rows."""
         left = self.left[:, :, first - self.first : end - self.first]
-        return Outer(first, left, self.right, self.sides)
+        return Outer(first, left, self.right, self.sides, self.length)
 
 
 @dataclass(frozen=True)
@@ -122,13 +129,14 @@ class Lookup:
 
     indices: Tensor  # [B, T]
     rows: Tensor  # [B, T, C]
+    positions: int = 0  # As an `Outer` has them, if its rows are kept in the order of the tokens.
 
     @property
     def held(self) -> int:
         return self.rows.shape[1] * self.rows.shape[2]
 
     def of(self, samples: Tensor | slice) -> "Lookup":
-        return Lookup(self.indices[samples], self.rows[samples])
+        return Lookup(self.indices[samples], self.rows[samples], self.positions)
 
     def coalesced(self, dtype: torch.dtype) -> "Lookup":
         """With no index twice in a sample, and zeros in the rows that are left over.
@@ -157,6 +165,7 @@ class Convolution:
     transposed: bool
     output_padding: tuple[int, ...]
     groups: int
+    is_backward: bool = False  # Then `images` is the gradient, and `grad` is what a node has saved.
 
     @property
     def _sides(self) -> tuple[Tensor, Tensor]:
@@ -175,7 +184,7 @@ class Convolution:
         grad, images = self._sides
         window = tuple(grad.shape[3:]), self.filters[2:], *self.window
         lefts = grad.movedim(2, -1).flatten(1, -2).chunk(self.groups, 2)
-        sides = RIGHT if self.transposed else LEFT
+        sides = RIGHT if self.transposed != self.is_backward else LEFT
         return [
             Outer(self.first + i * left.shape[2], left, Patches(channels, *window), sides)
             for i, (left, channels) in enumerate(zip(lefts, images.chunk(self.groups, 2)))

@@ -4,9 +4,9 @@ Each tensor arrives with the samples first, or with a first dimension of 1 if th
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from batchrules._reductions.experts import Experts
 from batchrules._reductions.gradient import Layout, is_shared
 from batchrules._reductions.head import Head
 from batchrules._reductions.terms import LEFT, RIGHT, Convolution, Lookup, Outer, Term
-from batchrules._step.streaming import Plan, Stream
+from batchrules._step.streaming import Plan
 
 _MEAN, _MAX = 1, 2  # The modes of a bag.
 _local = threading.local()
@@ -45,8 +45,16 @@ def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Plan, b
     return Plan(narrow, avoidable), mixed
 
 
+class Receiver(Protocol):
+    """A `Stream`, or what stands before one."""
+
+    def add(self, number: int, make: Callable[..., list[Term]], values: Sequence[Any]) -> None: ...
+
+    def finish(self, number: int, dense: Tensor | None) -> None: ...
+
+
 @contextmanager
-def sent_to(stream: Stream, copied: bool) -> Iterator[None]:
+def sent_to(stream: Receiver, copied: bool) -> Iterator[None]:
     """For this thread's backward pass. Factors are `copied` if that overwrites them later."""
     before = getattr(_local, "run", None)
     try:
@@ -90,18 +98,17 @@ def _outer(first: int, left: Tensor, right: Tensor, grad_is_left: bool) -> list[
 
 @_receives(
     "Tensor grad, Tensor images, int[] filters, int[] stride, int[] padding, int[] dilation, "
-    "int[] output_padding, bool transposed, int groups"
+    "int[] output_padding, bool transposed, int groups, bool is_backward"
 )
 def _convolution(
     first: int, grad: Tensor, images: Tensor, filters: list[int], *rest: Any
 ) -> list[Term]:
-    *sizes, transposed, groups = rest
+    *sizes, transposed, groups, is_backward = rest
     *window, extra = (
         tuple(each * (len(filters) - 2) if len(each) == 1 else each) for each in sizes
     )
-    return [
-        Convolution(first, grad, images, tuple(filters), tuple(window), transposed, extra, groups)
-    ]
+    options = tuple(filters), tuple(window), transposed, extra, groups, is_backward
+    return [Convolution(first, grad, images, *options)]
 
 
 @_receives("Tensor left, Tensor right, Tensor places")

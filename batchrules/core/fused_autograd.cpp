@@ -86,12 +86,18 @@ struct FusedBackward final : autograd::Node, Diverting {
   }
 
   bool can_divert(size_t input) const override {
-    return has(call.op.definition().factored, input) && !call.in_lanes();
+    return has(call.op.definition().factored, input) &&
+           (!call.in_lanes() || has(call.shared, input));
   }
 
   void divert(size_t input, Outlet outlet) override {
     outlets.resize(call.op.tensor_count());
-    outlets[input] = std::move(outlet);
+    // Lanes that share the weight count as more tokens, so both factors must have them all.
+    const Outlet of_lanes = [outlet](const Tensor& left, const Tensor& right) {
+      const SymInt lanes = count_lanes({left, right});
+      outlet(expand_lanes(left, lanes), expand_lanes(right, lanes));
+    };
+    outlets[input] = call.in_lanes() ? of_lanes : outlet;
   }
 
   bool saves_by_hooks() const override {
@@ -99,6 +105,8 @@ struct FusedBackward final : autograd::Node, Diverting {
   }
 
   std::span<autograd::SavedVariable> saved() override { return kept; }
+
+  std::span<const IValue> options() const override { return call.options; }
 
   Mask asked_for() const {
     Mask needs = 0;

@@ -8,7 +8,7 @@
 
 namespace batchrules {
 
-// The side of a fused operator's node that layers/factors.cpp sees.
+// The side of a fused operator's node that runner/factors.cpp sees.
 struct Diverting {
   virtual bool can_divert(size_t input) const = 0;
   virtual void divert(size_t input, Outlet outlet) = 0;
@@ -16,6 +16,8 @@ struct Diverting {
   virtual bool saves_by_hooks() const = 0;
   // Its inputs, and then its outputs. Those that it does not keep are undefined.
   virtual std::span<torch::autograd::SavedVariable> saved() = 0;
+  // Its arguments after the tensors. The last tells whether the tensors have lanes.
+  virtual std::span<const IValue> options() const = 0;
 
  protected:
   ~Diverting() = default;

@@ -42,13 +42,21 @@ Affine<> backward_pass(const Tensor& grad, const Tensor& x, const Tensor& weight
 
 const BilinearLayer& layer();
 
+// The gradient of x is grad times the weight, which is one more use of that weight.
+Tensors backward_derivative(const Saved<Pullback, Affine>& saved) {
+  if (saved.outlets.weight && saved.grads.x.defined())
+    saved.outlets.weight(saved.inputs.grad, saved.grads.x);
+  return listed(layer().backward_derivative(saved));
+}
+
 const Fused backward({.name = "linear_backward",
                       .arguments = "Tensor grad, Tensor? x, Tensor? weight, int wanted",
                       .outputs = 3,
                       .kernel = Fused::typed<backward_pass<fastest_product>>,
                       .portable = Fused::typed<backward_pass<portable_product>>,
-                      .derivative = by_formula_of<layer, &BilinearLayer::backward_derivative>,
-                      .tangent = by_formula_of<layer, &BilinearLayer::backward_tangent>});
+                      .derivative = Fused::derived<backward_derivative>,
+                      .tangent = by_formula_of<layer, &BilinearLayer::backward_tangent>,
+                      .factored = mask_of(Pullback<bool>{.weight = true})});
 
 Tensors derivative(const Saved<Affine>& saved) {
   if (saved.outlets.weight) saved.outlets.weight(saved.grads.y, saved.inputs.x);

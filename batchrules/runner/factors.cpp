@@ -98,21 +98,34 @@ bool is_view_or_cast(Node& node) {
                 SqueezeBackward2, AliasBackward0, CloneBackward0>(node);
 }
 
-// _runner/factors.py defines the operators. Each tensor arrives as [B or 1, ...].
+// The plain tensor as [B or 1, ...]. A Jacobian's backward pass runs under one more vmap, over a
+// sample's K outputs, and there it is [B or 1, K or 1, ...].
+Tensor samples_first(const Tensor& tensor, int64_t outputs_level) {
+  Dims levels = levels_by_dim(tensor);
+  Tensor value = innermost_value(tensor).detach();
+  const auto lead_with = [&](int64_t level) {
+    const auto place = level == 0 ? levels.end() : std::ranges::find(levels, level);
+    if (place == levels.end()) {
+      value = value.unsqueeze(0);
+    } else {
+      value = value.movedim(place - levels.begin(), 0);
+      levels.erase(place);
+    }
+    levels.insert(levels.begin(), 0);
+  };
+  if (outputs_level != 0) lead_with(outputs_level);
+  lead_with(levels.empty() ? 0 : std::ranges::max(levels));
+  return value;
+}
+
+// _step/factors.py defines the operators.
 void hand_over(const char* name, Stack arguments, const Tensors& tensors,
                const Stack& options = {}) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const int64_t outputs_level = innermost_is(Transform::kVmap) ? current_level() : 0;
   without_transforms([&] {
     for (const auto& tensor : tensors) {
-      if (!tensor.defined()) {
-        arguments.emplace_back();
-        continue;
-      }
-      const Dims levels = levels_by_dim(tensor);
-      const int64_t dim = std::ranges::max_element(levels) - levels.begin();
-      const Tensor value = innermost_value(tensor).detach();
-      arguments.emplace_back(batch_levels(tensor) == 0 ? value.unsqueeze(0)
-                                                       : value.movedim(dim, 0));
+      arguments.push_back(tensor.defined() ? samples_first(tensor, outputs_level) : IValue());
     }
     arguments.insert(arguments.end(), options.begin(), options.end());
     c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
@@ -176,7 +189,7 @@ struct Sink final : Node {
   const int64_t parameter;
 };
 
-// Stands before one of PyTorch's nodes, and hears the gradient of its output. Its other edges lead
+// Stands before a node, and hears the gradient of its first output. Its other edges lead
 // to the parameters, so that the engine runs it even where the node has nothing left to do.
 struct Tap final : Node {
   Tap(const Edge& edge, std::vector<std::pair<Edge, Listener>> outlets) {
@@ -248,7 +261,7 @@ class Rewiring {
           waiting.push_back(edge.function.get());
           place->second = rewire(edge.function);
         }
-        if (place->second) edge = Edge(place->second, 0);
+        if (place->second && edge.input_nr == 0) edge = Edge(place->second, 0);
       }
     }
     taps.try_emplace(root.get());
@@ -312,9 +325,14 @@ class Rewiring {
                     view->strides[last]);
   }
 
-  // Filters [O, C, *K] or a table, as the matrix [O, C * K].
-  std::optional<Block> filters_at(const Edge& edge) const {
-    const auto view = view_at(edge);
+  // Filters [O, C, *K] or a table, as the matrix [O, C * K]. Lanes must share them.
+  std::optional<Block> filters_at(const Edge& edge, bool in_lanes = false) const {
+    auto view = view_at(edge);
+    if (view && in_lanes) {
+      if (view->sizes[0] != 1) return std::nullopt;
+      view->sizes.erase(view->sizes.begin());
+      view->strides.erase(view->strides.begin());
+    }
     if (!view || view->sizes.size() < 2) return std::nullopt;
     const Dims matrix{view->sizes[0],
                       c10::multiply_integers(view->sizes.begin() + 1, view->sizes.end())};
@@ -377,13 +395,14 @@ class Rewiring {
   NodePtr<> rewire(const NodePtr<>& owner) {
     Node& node = *owner;
     if (node.num_inputs() == 0 || is_empty(node)) return nullptr;
-    if (auto* fused = dynamic_cast<Diverting*>(&node)) {
-      if (node.post_hooks().empty()) divert(*fused, node);
-      if (node.name() != "batchrules::head_loss_node") return nullptr;
-    }
+    auto* fused = dynamic_cast<Diverting*>(&node);
+    if (fused && node.post_hooks().empty()) divert(*fused, node);
     if (has_hooks(node)) return nullptr;
-    if (auto* head = dynamic_cast<Diverting*>(&node)) {
-      head_loss(node, head->saved());
+    if (fused) {
+      const std::string name = node.name();
+      if (name == "batchrules::head_loss_node") head_loss(node, fused->saved());
+      if (name == "batchrules::convolution_node") fused_convolution(node, *fused, false);
+      if (name == "batchrules::convolution_backward_node") fused_convolution(node, *fused, true);
     } else if (auto* mm = as<nodes::MmBackward0>(node)) {
       product(node, 0, mm->self_, mm->mat2_);
     } else if (auto* bmm = as<nodes::BmmBackward0>(node)) {
@@ -425,6 +444,7 @@ class Rewiring {
   // A plain step does not hold this use's input. It has a token for each row of its output.
   void note_recomputed(const Block& block, Node& node, int64_t features) {
     Dims sizes = C10_AS_INTARRAYREF_SLOW(node.input_metadata(0).shape_as_dim_vector()).vec();
+    if (sizes.empty()) return;  // A backward operator has not been asked for this output.
     sizes[c10::maybe_wrap_dim(features, std::ssize(sizes))] = 1;
     recomputed_tokens[block.parameter] += c10::multiply_integers(sizes);
   }
@@ -436,8 +456,9 @@ class Rewiring {
       cut_.push_back(std::exchange(node.next_edges()[input], block->leaf));
       factored_.insert(block->leaf.function.get());
       if (fused.saves_by_hooks()) note_recomputed(*block, node, -1);
-      fused.divert(input, [block](const Tensor& left, const Tensor& right) {
-        block->emit_outer(left, right);
+      const bool grad_is_left = node.name() != "batchrules::linear_backward_node";
+      fused.divert(input, [block, grad_is_left](const Tensor& left, const Tensor& right) {
+        block->emit_outer(left, right, grad_is_left);
       });
     }
   }
@@ -501,10 +522,42 @@ class Rewiring {
     const Stack options{sizes_at(node.next_edge(1)), fixed(node.stride),
                         fixed(node.padding),         fixed(node.dilation),
                         fixed(node.output_padding),  node.transposed,
-                        node.groups.expect_int()};
+                        node.groups.expect_int(),    /*is_backward=*/false};
     if (node.input_.has_hooks()) note_recomputed(*block, node, 1);
     cut(node, 1, *block, [=, &node](const Tensor& grad) {
       block->emit("batchrules::_convolution", {grad, peek(node, node.input_)}, options);
+    });
+  }
+
+  // The operators of layers/convolution.cpp take (x, weight, bias) and (grad, x, weight). They are
+  // in the graph if the loss holds a derivative, or a vmap of its own. For the backward one, the
+  // gradient of its first result stands where a convolution has its input.
+  void fused_convolution(Node& node, Diverting& fused, bool is_backward) {
+    const auto given = fused.options();
+    const bool in_lanes = given.back().toBool();
+    const size_t input = is_backward ? 2 : 1;
+    const auto block = filters_at(node.next_edge(input), in_lanes);
+    if (!block) return;
+    const Dims sizes = sizes_at(node.next_edge(input));
+    // The transposition and the output's padding come in the other order there.
+    const Stack options{Dims(sizes.begin() + in_lanes, sizes.end()),
+                        given[0],
+                        given[1],
+                        given[2],
+                        given[4],
+                        given[3],
+                        given[5],
+                        is_backward};
+    auto* other = &fused.saved()[0];
+    if (other->has_hooks()) note_recomputed(*block, node, 1 + in_lanes);
+    cut(node, input, *block, [=, &node](const Tensor& grad) {
+      Tensors factors{grad, peek(node, *other)};
+      if (is_backward) std::swap(factors[0], factors[1]);
+      if (in_lanes) {
+        const SymInt lanes = count_lanes(factors);
+        for (auto& factor : factors) factor = expand_lanes(factor, lanes).flatten(0, 1);
+      }
+      block->emit("batchrules::_convolution", factors, options);
     });
   }
 
