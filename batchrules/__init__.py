@@ -2,8 +2,9 @@
 
 from batchrules._api.by_value import split_by_value
 from batchrules._api.clipped import ClippedGradients, clipped_grad
+from batchrules._api.factored import lazy_grad, lazy_jacobian
 from batchrules._api.gradients import per_sample_grad
-from batchrules._api.lazy import LazyGradients, lazy_grad
+from batchrules._api.lazy import LazyGradients
 from batchrules._diagnose.diagnose import diagnose
 from batchrules._diagnose.report import Obstacle, Report
 from batchrules._loader import switch as _switch
@@ -22,6 +23,7 @@ __all__ = [
     "enable",
     "is_enabled",
     "lazy_grad",
+    "lazy_jacobian",
     "per_sample_grad",
     "portable",
     "rules",

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from batchrules._api.outputs import Column
-from batchrules._reductions import arithmetic, assembly
+from batchrules._reductions import arithmetic, assembly, repeats
 from batchrules._reductions.gradient import Gradient, as_shared, is_shared
 from batchrules._step.batch import Rows
+from batchrules._step.problem import LossError
 from batchrules._step.streaming import Plan, Streaming, Transaction
 
 
@@ -22,6 +23,7 @@ class Gathered(Streaming):
         self.rows: list[int] = []  # In the order of the gradients.
         self.losses, self.aux = Column(), Column()
         self.narrow = self.looped = False
+        self.outputs = 1  # The rows of each sample.
 
     def begin(self, rows: Rows, plan: Plan) -> Transaction:
         return _Keeping(self, rows, plan)
@@ -31,7 +33,10 @@ class Gathered(Streaming):
             return [Gradient(layout, 0) for layout in self.layouts]
         with arithmetic.plain(*self.devices):
             numbers = range(len(self.layouts))
-            return [self._joined([part.pop(i) for part in self.parts]) for i in numbers]
+            if len(self.parts) == 1:
+                return [self.parts[0].pop(i) for i in numbers]
+            columns = ([repeats.spread(part.pop(i)) for part in self.parts] for i in numbers)
+            return [repeats.compact(self._joined(parts), self.outputs) for parts in columns]
 
     def _joined(self, parts: list[Gradient]) -> Gradient:
         """Factors that are to be kept survive a penalty that all parts have in common."""
@@ -52,10 +57,16 @@ class _Keeping:
         self._gradients: dict[int, Gradient] = {}
 
     def take(self, number: int, gradient: Gradient) -> None:
-        self._gradients[number] = gradient
+        self._gradients[number] = repeats.compact(gradient, self._plan.outputs)
 
     def commit(self, losses: Tensor, aux: Any) -> None:
         gathered = self._gathered
+        if gathered.parts and gathered.outputs != self._plan.outputs:
+            raise LossError(
+                "lazy_jacobian: the function must return equally many numbers for all samples, "
+                f"not {gathered.outputs} and {self._plan.outputs}"
+            )
+        gathered.outputs = self._plan.outputs
         gathered.parts.append(self._gradients)
         gathered.rows += self._rows
         gathered.narrow |= self._plan.narrow

@@ -1,32 +1,48 @@
-"""`lazy_grad`: reductions over per-sample gradients, without storing them."""
+"""The result of `lazy_grad` and `lazy_jacobian`: reductions over gradients that are not stored.
+
+Users save these results. The paths and fields of the classes in `_SAVED` are that file format.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from batchrules._api.gathered import Gathered
+from batchrules._api import indexing
 from batchrules._api.outline import Outline
-from batchrules._api.outputs import empty_aux
-from batchrules._api.runner import Runner
 from batchrules._compat import _torch
-from batchrules._reductions import arithmetic, assembly, curvature, linear, norms, quadratic, sketch
-from batchrules._reductions.gradient import Gradient, widest
+from batchrules._reductions import (
+    arithmetic,
+    assembly,
+    curvature,
+    linear,
+    norms,
+    positions,
+    quadratic,
+    repeats,
+    sketch,
+)
+from batchrules._reductions.experts import Experts
+from batchrules._reductions.gradient import Gradient, Layout, widest
+from batchrules._reductions.head import Head
 from batchrules._reductions.moving import Mover
+from batchrules._reductions.terms import Lookup, Outer, Patches
 
 Maps = Mapping[str, tuple[Tensor | None, Tensor | None]]
 
 _LONGEST_SIDE = 2**14  # Its covariance takes a gigabyte.
+_STATE = "_gradients", "_order", "losses", "aux", "_outline"
 
 
 class LazyGradients:
     """The gradients of one batch. Any number of methods may be called, in any order."""
 
-    losses: Tensor  # [B]
+    losses: Tensor  # [B]. For a Jacobian, B counts the rows, and these are the function's outputs.
     aux: Any  # With `has_aux`, the samples' tensors, stacked. Otherwise None.
 
     def __init__(
@@ -50,11 +66,41 @@ class LazyGradients:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._computing("pickle"):
-            return vars(self) | {"_versions": None}
+            return {key: vars(self)[key] for key in _STATE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._versions = self._current_versions()
+        """The tensors tell the devices, since `map_location` may have moved them."""
+        gradients, rows, losses, aux, outline = (state[key] for key in _STATE)
+
+        def placed(gradient: Gradient) -> Gradient:
+            device = next(gradient.tensors(), losses).device
+            return replace(gradient, layout=replace(gradient.layout, device=device))
+
+        gradients = {name: placed(each) for name, each in gradients.items()}
+        LazyGradients.__init__(self, gradients, rows, losses, aux, outline)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | Tensor) -> "LazyGradients":
+        """A result of some rows: by a slice, integers or a mask. An integer gives one row.
+
+        A slice shares this result's memory, unless the batch ran in several parts.
+        """
+        chosen = indexing.chosen(rows, self._size)
+        places = chosen
+        if self._rows is not None:
+            places = torch.tensor(self._order, device="cpu").argsort()[indexing.as_tensor(chosen)]
+        samples = indexing.as_tensor(chosen) // self._outline.outputs
+        take = lambda index, tensor: tensor[index.to(tensor.device, non_blocking=True)]
+        with self._computing("indexing"):
+            return LazyGradients(
+                {name: repeats.some(each, places) for name, each in self._gradients.items()},
+                list(range(len(chosen))),
+                take(indexing.as_tensor(chosen), self.losses),
+                _torch.pytree.tree_map_only(Tensor, functools.partial(take, samples), self.aux),
+                self._outline._replace(outputs=1),
+            )
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +120,8 @@ class LazyGradients:
         with self._computing("norms"):
             found = self._like.new_zeros(len(self._gradients) if per_parameter else 1, 0)
             if self._size:
-                numbered = dict(enumerate(map(assembly.smallest, self._gradients.values())))
+                opened = map(assembly.opened, self._gradients.values())
+                numbered = dict(enumerate(map(assembly.smallest, opened)))
                 found = norms.norms(
                     [{i: g} for i, g in numbered.items()] if per_parameter else [numbered]
                 )
@@ -84,14 +131,16 @@ class LazyGradients:
     def sum(self, weights: Tensor | Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """`{name: shape}`: the sum of the gradients, times `weights`: `[B]` or `{name: [B]}`.
 
-        It is at least float32, as all results but those of `dense` are.
+        Weights of `[B, Q]` give Q sums, `{name: [Q, *shape]}`. They are at least float32, as all
+        results but those of `dense` are.
         """
         if weights is not None:
             if not isinstance(weights, Mapping):
                 weights = dict.fromkeys(self._gradients, weights)
             self._check_names("sum", "weights", weights)
             for values in weights.values():
-                self._check_tensor("sum", "weights", values, (self._size,), real=True)
+                shape = (self._size, *getattr(values, "shape", ())[1:2])
+                self._check_tensor("sum", "weights", values, shape, real=True)
 
         @functools.cache
         def in_order(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -101,7 +150,12 @@ class LazyGradients:
         def total(name: str, gradient: Gradient) -> Tensor:
             layout = gradient.layout
             own = None if weights is None else in_order(weights[name], layout.device, layout.wide)
-            return layout.as_sum(linear.weighted_sum(gradient, own))
+            if own is not None and own.dim() == 2:
+                return layout.as_sum(linear.weighted_sums(gradient, own))
+            if repeats.count(gradient) == 1:
+                return layout.as_sum(linear.weighted_sum(gradient, own))
+            own = layout.zeros(self._size).add_(1) if own is None else own
+            return layout.as_sum(linear.weighted_sums(gradient, own[:, None])[0])
 
         with self._computing("sum"):
             return {name: total(name, gradient) for name, gradient in self._gradients.items()}
@@ -116,23 +170,67 @@ class LazyGradients:
         with self._computing("sum_of_squares"):
             return {name: total(gradient) for name, gradient in self._gradients.items()}
 
-    def dot(self, queries: Mapping[str, Tensor]) -> Tensor:
-        """`{name: [Q, *shape]}` -> `[B, Q]`: each gradient's inner product with each query."""
+    def dot(self, queries: Mapping[str, Tensor], *, by_token: bool = False) -> Tensor:
+        """`{name: [Q, *shape]}` -> `[B, Q]`: each gradient's inner product with each query.
+
+        With `by_token` it is `[B, T, Q]`: the share that comes from each position's factors. That
+        needs `keep_factors`, and T positions in every parameter, which a bias does not have.
+        """
         self._check_names("dot", "queries", queries)
+        for name, gradient in self._gradients.items():
+            if isinstance(query := queries[name], Tensor) and query.shape == gradient.layout.shape:
+                raise ValueError(
+                    f"dot: queries[{name!r}] has the shape of its parameter, {list(query.shape)}, "
+                    "and lacks the first dimension, which counts the queries. Pass query[None]."
+                )
         count = getattr(next(iter(queries.values())), "shape", ())[:1] or (1,)
         for name, gradient in self._gradients.items():
             shape = (*count, *gradient.layout.shape)
             real = not gradient.layout.dtype.is_complex
             self._check_tensor("dot", f"queries[{name!r}]", queries[name], shape, real)
+        length = (self._positions(),) if by_token else ()
         with self._computing("dot"):
-            total = self._like.new_zeros(self._size, *count)
+            total = self._like.new_zeros(self._size, *length, *count)
             for name, gradient in self._gradients.items() if total.numel() else ():
                 layout = gradient.layout
                 own = queries[name].to(
                     layout.device, torch.promote_types(layout.dtype, layout.wide)
                 )
-                total += linear.dot(gradient, layout.as_matrices(own)).to(total.device)
+                if by_token:
+                    positions.add_dot(total.movedim(2, 0), gradient, layout.as_matrices(own))
+                else:
+                    total += linear.dot(gradient, layout.as_matrices(own)).to(total.device)
             return self._by_sample(total)
+
+    def _positions(self) -> int:
+        """The number of positions, which all parameters that the loss has used must have."""
+        self._expect_factors("dot", "by_token")
+        counts = {name: positions.of(each) for name, each in self._gradients.items()}
+        usual = positions.usual(counts)
+        if odd := [
+            name for name, count in counts.items() if count == 0 or count not in (None, usual)
+        ]:
+            has = "has no factors for each position"
+            if count := counts[odd[0]]:
+                has = f"has {count} position{'s' * (count > 1)}, where others have {usual}"
+            others = f", and {_some(odd[1:])}" * (len(odd) > 1)
+            raise ValueError(
+                f"dot: by_token cannot split the score of {odd[0]}, which {has}. Use select to "
+                f"leave it out{others}."
+            )
+        return usual
+
+    def _expect_factors(self, method: str, what: str) -> None:
+        if not self._outline.keeps_factors:
+            raise ValueError(
+                f"{method}: {what} needs every weight's factors. "
+                "Pass keep_factors=True to lazy_grad or lazy_jacobian."
+            )
+        if self._outline.looped:
+            raise RuntimeError(
+                f"{method}: some samples ran as a loop, which gives no factors. "
+                "batchrules.diagnose tells why."
+            )
 
     def gram(self, other: "LazyGradients | None" = None) -> Tensor:
         """`[B, B']`: inner products with the gradients of another batch, or else of this one."""
@@ -168,7 +266,7 @@ class LazyGradients:
         """`{name: [B, *shape]}`, as `per_sample_grad` gives."""
 
         def stored(gradient: Gradient) -> Tensor:
-            formed = gradient.formed()
+            formed = repeats.spread(gradient).formed()
             if formed is gradient.dense:  # The caller may write to it.
                 formed = formed.clone(memory_format=torch.contiguous_format)
             return self._by_sample(gradient.layout.as_parameter(formed))
@@ -194,11 +292,9 @@ class LazyGradients:
 
         Biases, embeddings and stacked experts are left out. So are a head over the vocabulary and
         any weight with a side above 16384, unless `max_side` is given: then that is the limit.
+        It raises ValueError if that leaves nothing of the parameters that the loss has used.
         """
-        if not self._outline.keeps_factors:
-            raise ValueError(
-                "covariances: it needs every weight's factors. Pass keep_factors=True to lazy_grad."
-            )
+        self._expect_factors("covariances", "it")
         if max_side is not None and (not isinstance(max_side, Integral) or max_side < 1):
             raise ValueError(f"covariances: max_side must be a positive integer, not {max_side!r}")
 
@@ -209,17 +305,23 @@ class LazyGradients:
             is_head = gradient.lookup or self._outline.vocabulary in sides
             return not is_head and max(sides) <= _LONGEST_SIDE
 
-        if self._outline.looped:
-            raise RuntimeError(
-                "covariances: some samples ran as a loop, which gives no factors. "
-                "batchrules.diagnose tells why."
+        used = {k: g for k, g in self._gradients.items() if g.is_factored or g.dense is not None}
+        layers = [name for name, gradient in used.items() if gradient.blocks]
+        names = [name for name in layers if fits(used[name])]
+        if layers and not names:
+            raise ValueError(
+                f"covariances: it would leave out every weight ({_some(layers)}), for a side that "
+                "is too long or as a head over the vocabulary. Pass a max_side that admits them."
+            )
+        if used and not names:
+            raise ValueError(
+                f"covariances: no parameter that the loss has used ({_some(list(used))}) has the "
+                "factors of a linear layer, a convolution or a recurrent layer. Biases, norms, "
+                "embeddings, stacked experts and a chunked loss's weight have none. "
+                "batchrules.diagnose lists the weights that are held densely."
             )
         with self._computing("covariances"):
-            return {
-                name: curvature.covariances(gradient)
-                for name, gradient in self._gradients.items()
-                if gradient.blocks and fits(gradient)
-            }
+            return {name: curvature.covariances(repeats.spread(used[name])) for name in names}
 
     def transformed(self, maps: Maps) -> "LazyGradients":
         """For `{name: (L [R', R], M [C', C])}`, a result whose gradients are L G M^T.
@@ -233,9 +335,9 @@ class LazyGradients:
                 device = gradients[name].layout.device
                 left, right = (None if each is None else each.to(device) for each in pair)
                 if left is not None or right is not None:
-                    gradients[name] = curvature.transformed(
-                        gradients[name], left, right, self._outline.keeps_factors
-                    )
+                    old, keep = gradients[name], self._outline.keeps_factors
+                    new = curvature.transformed(repeats.spread(old), left, right, keep)
+                    gradients[name] = repeats.compact(new, repeats.count(old))
             return self._with(gradients)
 
     def to(self, device: torch.device | str | int) -> "LazyGradients":
@@ -311,49 +413,9 @@ class LazyGradients:
             )
 
 
-def lazy_grad(
-    model: nn.Module,
-    loss: Callable[..., Any],
-    *,
-    strict: bool = False,
-    has_aux: bool = False,
-    keep_factors: bool = False,
-) -> Callable[..., LazyGradients]:
-    """Returns a function of a batch that gives its per-sample gradients in factored form.
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
-    The result has `losses`, and the methods `norms`, `sum`, `sum_of_squares`, `dot`, `gram`,
-    `project`, `dense` and `covariances`. `select`, `transformed` and `to` give other such results.
 
-    With `keep_factors`, a weight's factors are kept even where its gradient is smaller, as
-    `covariances` needs. The other arguments are as for `per_sample_grad`.
-    """
-    runner = Runner("lazy_grad", model, loss, strict, has_aux=has_aux)
-    outlines: dict[tuple[str, ...], Outline] = {}  # By the trainable parameters.
-
-    def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
-        with runner.on_all_ranks():
-            with runner.job(args, kwargs) as job:
-                state, batch = job.problem.model, job.problem.batch
-                gathered = Gathered(state.parameters, keep_factors)
-                job.run(range(batch.size), gathered)
-                gradients = gathered.finish()
-                # A layer's input may be the batch itself, which a loader fills again.
-                given = [
-                    *batch.tensors,
-                    *state.parameters,
-                    *state.frozen.values(),
-                    *state.state.values(),
-                ]
-                theirs = set(map(_torch.storage_id, given))
-                own = lambda tensor: (
-                    tensor.clone() if _torch.storage_id(tensor) in theirs else tensor
-                )
-                named = {name: each.map(own) for name, each in zip(state.names, gradients)}
-                if (names := tuple(state.names)) not in outlines:
-                    outlines[names] = Outline.of(state)
-            aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
-            losses = gathered.losses.finish(gathered.layouts[0].zeros(0))
-            outline = outlines[names]._replace(keeps_factors=keep_factors, looped=gathered.looped)
-            return LazyGradients(named, gathered.rows, losses, gathered.aux.finish(aux), outline)
-
-    return gradients_of
+_SAVED = LazyGradients, Outline, Gradient, Layout, Outer, Patches, Lookup, Experts, Head
+torch.serialization.add_safe_globals(list(_SAVED))

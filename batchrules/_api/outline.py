@@ -13,6 +13,7 @@ class Outline(NamedTuple):
     vocabulary: int | None  # Its size, unless inner layers are as wide.
     keeps_factors: bool = False
     looped: bool = False  # Whether some samples ran as a loop, and so gave no factors.
+    outputs: int = 1  # The rows that belong to each row of the aux.
 
     @staticmethod
     def of(model: Model) -> "Outline":

@@ -14,6 +14,7 @@ from batchrules._isolation import interrupts, swaps
 from batchrules._isolation.model import is_small
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._isolation.watch import NOTED, OWN, REFUSED, Watch
+from batchrules._step import jacobian
 from batchrules._step.batch import Rows, select
 from batchrules._step.problem import Part, Problem, parameter_write
 
@@ -69,7 +70,7 @@ class Loop:
 
     def parts(self, rows: Rows, consumer: Any = None) -> Iterator[tuple[Rows, Part]]:
         size = sum(parameter.nbytes for parameter in self._trainable)
-        step = max(1, _PART_BYTES // max(size, 1))
+        step = 1 if self._problem.jacobian else max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             yield some, self.stack([self.run(row, self._differentiate) for row in some])
@@ -159,11 +160,20 @@ class Loop:
         loss, aux = problem.evaluate(sample)
         if not loss.requires_grad:
             return Sample([None] * len(self._trainable), loss, aux)
+        if problem.jacobian:
+            return Sample(self._jacobian(loss), loss.detach(), aux)
         if self._prepare(loss) and not problem.create_graph:
             return Sample(accumulated(loss, self._trainable), loss.detach(), aux)
         gradients = _torch.gradients(loss, self._trainable, problem.create_graph)
         # The graph's nodes are freed while they are in the cache.
         return Sample(gradients, problem.alias(loss), aux)
+
+    def _jacobian(self, outputs: Tensor) -> Sequence[Tensor | None]:
+        leaves = self._trainable
+        if self._prepare(outputs):
+            return jacobian.by_loop(outputs, leaves, lambda one: accumulated(one, leaves, True))
+        retained = lambda one: _torch.gradients(one, leaves, False, retain=True)
+        return jacobian.by_loop(outputs, leaves, retained)
 
     def _prepare(self, loss: Tensor) -> bool:
         """Tells whether the graph has a reentrant checkpoint."""
@@ -211,13 +221,15 @@ def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
     return torch.stack(dense) if len(dense) > 1 else dense[0][None]
 
 
-def accumulated(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+def accumulated(
+    loss: Tensor, parameters: Sequence[Tensor], retain: bool = False
+) -> list[Tensor | None]:
     """Reentrant checkpointing refuses every way of differentiating but `backward()`."""
     before = [parameter.grad for parameter in parameters]
     try:
         for parameter in parameters:
             parameter.grad = None
-        loss.backward()
+        loss.backward(retain_graph=retain)
         return [parameter.grad for parameter in parameters]
     finally:
         for parameter, gradient in zip(parameters, before):

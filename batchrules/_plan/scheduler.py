@@ -223,7 +223,9 @@ class Job:
         if not isinstance(consumer, Streaming):
             return consumer.add(rows, part)
         if stream is None:  # From the loop.
-            stream = Stream(consumer, rows, Plan(narrow, {}, looped=True))
+            if self.problem.jacobian:  # One sample's [1, K, *shape] are K rows.
+                part.gradients[:] = [each if each is None else each[0] for each in part.gradients]
+            stream = Stream(consumer, rows, Plan(narrow, {}, True, part.losses[0].numel()))
             stream.end_pass(part.gradients)
         else:
             sizes = stream.dense_bytes, stream.factor_bytes

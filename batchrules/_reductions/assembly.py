@@ -1,14 +1,16 @@
 """Makes gradients of terms and of other gradients, and decides which stay factored."""
 
+import bisect
 import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, precision
+from batchrules._reductions import arithmetic, precision, repeats
 from batchrules._reductions.deferred import Deferred, concatenated
 from batchrules._reductions.gradient import Gradient, Layout, is_shared
 from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Term, table_sums
@@ -16,6 +18,10 @@ from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Ter
 
 def _stay_factored(layout: Layout, terms: Sequence[Term]) -> bool:
     """Whether they are smaller than the gradient. Then the norm is cheaper from them too."""
+    return _held(layout, terms) < layout.rows * layout.columns
+
+
+def _held(layout: Layout, terms: Sequence[Term]) -> float:
     held = 0.0
     for term in terms:
         # Where factors are rounded, patches are cut, held and read several times over.
@@ -23,14 +29,20 @@ def _stay_factored(layout: Layout, terms: Sequence[Term]) -> bool:
             layout.device, term.grad.itemsize == 2
         )
         held += term.held * (1.5 if dear else 1)
-    return held < layout.rows * layout.columns
+    return held
 
 
-def condensed(layout: Layout, size: int, terms: Sequence[Term]) -> list[Term]:
-    """The same sum in no more memory than the gradients take, while more uses may follow."""
-    if _stay_factored(layout, terms):
-        return list(terms)
-    return [Formed(formed(layout, size, terms), is_own=True)]
+class Uses(list[Term]):
+    """The terms of one parameter so far. A running count keeps the work linear in their number."""
+
+    _held = 0.0
+
+    def add(self, layout: Layout, size: int, new: Sequence[Term], keep: bool) -> None:
+        """Unless they are to be kept, the terms are formed as soon as that takes less memory."""
+        self.extend(new)
+        self._held += _held(layout, new)
+        if not keep and self._held >= layout.rows * layout.columns:
+            self[:], self._held = [Formed(formed(layout, size, self), is_own=True)], 0.0
 
 
 def assemble(
@@ -54,8 +66,17 @@ def assemble(
     outers = [term for term in terms if isinstance(term, Outer)]
     outers += [block for term in terms if isinstance(term, Convolution) for block in term.blocks()]
     lookup = _lookup(terms)
-    lookup = lookup and lookup.coalesced(layout.wide)
+    lookup = lookup and (
+        _by_position(lookup, terms, layout) if keep else lookup.coalesced(layout.wide)
+    )
     return Gradient(layout, size, shared, disjoint(outers, layout), lookup, deferred)
+
+
+def opened(gradient: Gradient) -> Gradient:
+    """In the form that squares need: spread, and with a table's rows coalesced."""
+    if gradient.lookup and gradient.lookup.positions:
+        gradient = replace(gradient, lookup=gradient.lookup.coalesced(gradient.layout.wide))
+    return repeats.spread(gradient)
 
 
 def smallest(gradient: Gradient) -> Gradient:
@@ -114,6 +135,28 @@ def _lookup(terms: Sequence[Term]) -> Lookup | None:
     return Lookup(*map(_joined, zip(*pairs))) if pairs else None
 
 
+def _by_position(joined: Lookup, terms: Sequence[Term], layout: Layout) -> Lookup:
+    """A copy that keeps a row for each token, if all uses of the table have equally many."""
+    positions = _common([term.indices.shape[1] for term in terms if isinstance(term, Lookup)])
+    if not positions:
+        return joined.coalesced(layout.wide)
+    rows = joined.rows.to(layout.wide).where(joined.indices[:, :, None] >= 0, 0)
+    return Lookup(joined.indices.clone(), rows, positions)
+
+
+def _common(positions: Sequence[int]) -> int:
+    return positions[0] if len(set(positions)) == 1 else 0
+
+
+def _uses_alike(counts: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """For each part's positions and tokens: the runs to pad apart, and the positions after that.
+
+    Where all parts have equally many uses, each use is padded by itself, so that positions line up.
+    """
+    uses = _common([tokens // positions if positions else 0 for positions, tokens in counts])
+    return (uses, max(counts)[0]) if uses else (1, _common([each for each, _ in counts]))
+
+
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors), 1) if len(tensors) > 1 else tensors[0]
 
@@ -127,12 +170,17 @@ def disjoint(terms: list[Outer], layout: Layout) -> list[Outer]:
     if len(terms) < 2:
         return terms
     edges = sorted({edge for term in terms for edge in (term.first, term.end)})
+    by_first: dict[int, list[Outer]] = {edge: [] for edge in edges}
+    for term in terms:
+        own = edges[bisect.bisect_left(edges, term.first) : bisect.bisect_right(edges, term.end)]
+        for first, end in itertools.pairwise(own):
+            by_first[first].append(term if len(own) == 2 else term.between(first, end))
     blocks = []
-    for first, end in itertools.pairwise(edges):
-        uses = [term.between(first, end) for term in terms if term.first <= first < term.end]
+    for first, uses in by_first.items():
         if len(uses) > 1:
             lefts, rights = zip(*(use.operands(layout.wide) for use in uses))
-            uses = [Outer(first, _joined(lefts), _joined(rights), _sides(uses))]
+            length = _common([use.positions for use in uses])
+            uses = [Outer(first, _joined(lefts), _joined(rights), _sides(uses), length)]
         blocks += uses
     return blocks
 
@@ -148,28 +196,36 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
 
     starts = [0, *itertools.accumulate(part.size for part in parts)]
 
-    def padded(pieces: dict[int, Tensor], fill: int = 0) -> Tensor:
-        """By the part's number -> [B, longest T, *]"""
+    def padded(pieces: dict[int, Tensor], runs: int, fill: int = 0) -> Tensor:
+        """By the part's number -> [B, longest T, *]. Each run of a piece's tokens is padded."""
         like, longest = next(iter(pieces.values())), max(p.shape[1] for p in pieces.values())
         if len(pieces) == len(parts) and all(p.shape[1] == longest for p in pieces.values()):
             return torch.cat(list(pieces.values()))
-        whole = like.new_full((size, longest, *like.shape[2:]), fill)
+        whole = like.new_full((size, runs, longest // runs, *like.shape[2:]), fill)
         for i, piece in pieces.items():
-            whole[starts[i] : starts[i + 1], : piece.shape[1]] = piece
-        return whole
+            length = piece.shape[1] // runs
+            whole[starts[i] : starts[i + 1], :, :length] = piece.unflatten(1, (runs, length))
+        return whole.flatten(1, 2)
 
-    by_rows: dict[tuple[int, int], dict[int, tuple[Tensor, Tensor]]] = {}
+    by_rows: dict[tuple[int, int], dict[int, Outer]] = {}
     for i, part in enumerate(parts):
         for block in part.blocks:
-            by_rows.setdefault((block.first, block.end), {})[i] = block.operands(layout.wide)
+            by_rows.setdefault((block.first, block.end), {})[i] = block
     blocks, sides = [], _sides([block for part in parts for block in part.blocks])
-    for (first, _), pairs in by_rows.items():
-        left, right = (padded({i: pair[side] for i, pair in pairs.items()}) for side in (0, 1))
-        blocks.append(Outer(first, left, right, sides))
+    for (first, _), alike in by_rows.items():
+        pairs = {i: block.operands(layout.wide) for i, block in alike.items()}
+        runs, length = _uses_alike([(block.positions, block.tokens) for block in alike.values()])
+        left, right = (
+            padded({i: pair[side] for i, pair in pairs.items()}, runs) for side in (0, 1)
+        )
+        blocks.append(Outer(first, left, right, sides, length))
     lookup = None
     if lookups := {i: part.lookup for i, part in enumerate(parts) if part.lookup}:
-        indices = padded({i: each.indices for i, each in lookups.items()}, -1)
-        lookup = Lookup(indices, padded({i: each.rows for i, each in lookups.items()}))
+        runs, length = _uses_alike([(e.positions, e.indices.shape[1]) for e in lookups.values()])
+        indices = padded({i: each.indices for i, each in lookups.items()}, runs, -1)
+        lookup = Lookup(indices, padded({i: e.rows for i, e in lookups.items()}, runs), length)
+        if not length and any(each.positions for each in lookups.values()):
+            lookup = lookup.coalesced(layout.wide)
     return Gradient(layout, size, None, disjoint(blocks, layout), lookup, deferred)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchrules._reductions import arithmetic, assembly, linear, precision
 from batchrules._reductions.gradient import Gradient, Layout, as_shared, is_shared
-from batchrules._reductions.terms import LEFT, RIGHT, Lookup, Outer, Patches
+from batchrules._reductions.terms import LEFT, RIGHT, Outer, Patches
 
 _STRIP = 192  # Fewer columns or tokens than this do not repay a product of their own.
 
@@ -108,10 +108,11 @@ def transformed(
         dense = as_shared(_by_tiles(Gradient(old, 1, dense[:1]), layout, left, right), size)
     blocks = [_of_block(block, old.wide, left, right) for block in gradient.blocks]
     if lookup := gradient.lookup:
-        lookup = Lookup(lookup.indices, _times(lookup.rows, right, old.wide))
+        lookup = replace(lookup, rows=_times(lookup.rows, right, old.wide))
         if left is not None:  # The rows of index -1 are zeros.
             columns = left.T[lookup.indices.clamp(min=0)].to(old.wide)
-            blocks, lookup = [*blocks, Outer(0, columns, lookup.rows, RIGHT)], None
+            blocks.append(Outer(0, columns, lookup.rows, RIGHT, lookup.positions))
+            lookup = None
     return Gradient(layout, size, dense, assembly.disjoint(blocks, layout), lookup)
 
 

@@ -78,7 +78,7 @@ class Gradient:
     size: int
     dense: Tensor | None = None  # [B, R, C]
     blocks: Sequence[Outer] = ()  # They share no row.
-    lookup: Lookup | None = None  # Coalesced.
+    lookup: Lookup | None = None  # Coalesced, unless it has positions. Its spare rows are zeros.
     deferred: Sequence[Deferred] = ()  # Then there are no blocks.
 
     @property
@@ -191,9 +191,9 @@ class Gradient:
         return self.dense
 
     def of_one_sample(self) -> Tensor:
-        """The first sample's, in the parameter's shape and dtype."""
+        """Its only row in the parameter's shape and dtype, or the K rows of a Jacobian."""
         with arithmetic.plain(self.layout.device.type):
-            return self.layout.as_parameter(self.formed()[0])
+            return self.layout.as_parameter(self.formed().squeeze(0))
 
 
 def is_shared(dense: Tensor) -> bool:

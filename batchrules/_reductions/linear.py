@@ -1,9 +1,11 @@
 """The reductions that are linear in each gradient: weighted sums, and products with queries."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic
+from batchrules._reductions import arithmetic, repeats
 from batchrules._reductions.gradient import Gradient, is_shared
 from batchrules._reductions.terms import table_sums
 
@@ -84,13 +86,58 @@ def weighted_sum(gradient: Gradient, weights: Tensor | None, total: Tensor | Non
     return layout.zeros(layout.rows, layout.columns) if total is None else total
 
 
-def dot(gradient: Gradient, queries: Tensor) -> Tensor:
-    """[Q, R, C] -> [B, Q]"""
+def weighted_sums(gradient: Gradient, weights: Tensor) -> Tensor:
+    """[Q, R, C] for weights [B, Q] on its device. The gradient may be compact."""
+    layout, count = gradient.layout, weights.shape[1]
+    total = layout.zeros(count, layout.rows, layout.columns)
+    if not gradient.size or not total.numel():
+        return total
+    if _forming_pays(gradient, count):
+        for first, tile in repeats.spread(gradient).tiles(tile_height(gradient)):
+            sums = arithmetic.matrix_product(weights.T, tile.flatten(1))
+            total[:, first : first + tile.shape[1]] = sums.view(count, *tile.shape[1:])
+        return total
+    if (dense := gradient.dense) is not None:
+        rows, own = (dense[:1], weights.sum(0)[None]) if is_shared(dense) else (dense, weights)
+        arithmetic.add_product(total.flatten(1), own.T, rows.flatten(1))
+    columns = weights.T.contiguous()
+    for block in gradient.blocks:
+        left, right = block.operands(layout.wide)
+        for matrix, column in zip(total[:, block.first : block.end], columns):
+            _add_weighted(matrix, left, right, column)
+    for matrix, column in zip(total, columns) if gradient.lookup else ():
+        weighted_sum(Gradient(layout, gradient.size, lookup=gradient.lookup), column, matrix)
+    return total
+
+
+def _add_weighted(total: Tensor, left: Tensor, right: Tensor, weights: Tensor) -> None:
+    """Rows that share a factor are summed first, so that they need one product for all."""
+    if len(left) == len(right):
+        arithmetic.weighted_product(left, right, weights, total)
+        return
+    weights = weights.view(min(len(left), len(right)), 1, -1)
+
+    def summed(factor: Tensor) -> Tensor:
+        if len(factor) == len(weights):
+            return factor
+        rows = factor.reshape(len(weights), weights.shape[2], -1)
+        return arithmetic.product(weights, rows).view(len(weights), *factor.shape[1:])
+
+    arithmetic.add_product(total, summed(left).flatten(0, 1).T, summed(right).flatten(0, 1))
+
+
+def _forming_pays(gradient: Gradient, count: int) -> bool:
+    """A query costs T products from the factors. Forming costs T for all, and then one each."""
     tokens = max((block.tokens for block in gradient.blocks), default=0)
-    # A query costs T products from the factors. Forming costs T for all, and then one each.
-    if gradient.deferred or len(queries) * tokens > 2 * (len(queries) + tokens):
+    from_factors = count * tokens // repeats.count(gradient)
+    return bool(gradient.deferred) or from_factors > 2 * (count + tokens)
+
+
+def dot(gradient: Gradient, queries: Tensor) -> Tensor:
+    """[Q, R, C] -> [B, Q]. The gradient may be compact."""
+    if _forming_pays(gradient, len(queries)):
         products = gradient.layout.zeros(gradient.size, len(queries))
-        for first, tile in gradient.tiles(tile_height(gradient)):
+        for first, tile in repeats.spread(gradient).tiles(tile_height(gradient)):
             rows = queries[:, first : first + tile.shape[1]]
             arithmetic.add_product(products, tile.flatten(1), rows.flatten(1).T)
         return products
@@ -104,22 +151,36 @@ def dot(gradient: Gradient, queries: Tensor) -> Tensor:
 
 def factored_dot(gradient: Gradient, queries: Tensor, exact: bool = True) -> Tensor:
     """Of its terms alone. Unless `exact`, the queries meet bfloat16 factors in that dtype."""
-    size, columns = gradient.size, gradient.layout.columns
-    products = gradient.layout.zeros(len(queries), size)
+    products = gradient.layout.zeros(len(queries), gradient.size)
+    for some, scores in token_scores(gradient, queries, exact):
+        products[some].add_(scores.sum(2))
+    return products.T
+
+
+def token_scores(
+    gradient: Gradient, queries: Tensor, exact: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    """For each block and the table's rows, a few queries at a time: which, and [q, B, tokens]."""
+    size, count = gradient.size, len(queries)
     for block in gradient.blocks:
         rounded = not exact and block.operand_dtype(queries.dtype) == torch.bfloat16
         left, right = block.factors(torch.bfloat16 if rounded else queries.dtype)
         matrices = queries[:, block.first : block.end].to(left.dtype)
-        if left.shape[2] < columns:  # The product is as wide as the narrower factor.
+        # The queries multiply the factor that rows share, or else the wider one.
+        if (len(right), left.shape[2]) < (len(left), right.shape[2]):
             left, right, matrices = right, left, matrices.mT
         step = max(1, tile_size(gradient) // right.numel())
-        left, right = left.flatten(0, 1)[None], right.flatten(0, 1)
-        for total, some in zip(products.split(step), matrices.split(step)):
-            total += arithmetic.product(left, some).mul_(right).view(len(some), size, -1).sum(2)
+        rows, right = left.flatten(0, 1)[None], right.unflatten(0, (len(left), -1))
+        for start in range(0, count, step):
+            some = slice(start, start + step)
+            terms = arithmetic.product(rows, matrices[some]).unflatten(1, (len(left), 1, -1))
+            terms = terms.mul_(right) if len(left) == size else terms * right
+            yield some, terms.sum(4).flatten(1, 2)
     if lookup := gradient.lookup:
         indices = lookup.indices.flatten()
         step = max(1, tile_size(gradient) // lookup.rows.numel())
-        for total, some in zip(products.split(step), queries.split(step)):
-            terms = some.index_select(1, indices.clamp(min=0)).mul_(lookup.rows.flatten(0, 1))
-            total += torch.where(indices >= 0, terms.sum(2), 0).view(len(some), size, -1).sum(2)
-    return products.T
+        for start in range(0, count, step):
+            some = slice(start, start + step)
+            terms = queries[some].index_select(1, indices.clamp(min=0))
+            scores = terms.mul_(lookup.rows.flatten(0, 1)).sum(2).where(indices >= 0, 0)
+            yield some, scores.unflatten(1, (size, -1))

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from batchrules._compat import _torch
 from batchrules._reductions.gradient import Gradient
-from batchrules._reductions.terms import Lookup
 
 
 class Mover:
@@ -34,5 +33,6 @@ class Mover:
         return replace(
             gradient.map(self.tensor),
             layout=replace(gradient.layout, device=self._device),
-            lookup=lookup and Lookup(self.tensor(lookup.indices), self.tensor(lookup.rows)),
+            lookup=lookup
+            and replace(lookup, indices=self.tensor(lookup.indices), rows=self.tensor(lookup.rows)),
         )

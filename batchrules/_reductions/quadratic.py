@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear, norms
+from batchrules._reductions import arithmetic, assembly, linear, norms, repeats
 from batchrules._reductions.gradient import Gradient, Layout
-from batchrules._reductions.terms import Lookup, Outer
+from batchrules._reductions.terms import RIGHT, Lookup, Outer
 
 
 def sum_of_squares(gradient: Gradient) -> Tensor:
-    """[R, C]"""
+    """[R, C]. The gradient may be compact, as it may be in `gram`."""
+    gradient = assembly.opened(gradient)
     layout, lookup = gradient.layout, gradient.lookup
     if gradient.dense is None and not gradient.deferred:
         # With one term in each element, the square of the term is a term of the same kind.
@@ -52,15 +53,22 @@ def gram(ours: Sequence[Gradient], theirs: Sequence[Gradient], dtype: torch.dtyp
             for x, y in zip(a.blocks, b.blocks):
                 _add_outers(total, x, y, a.layout)
         elif (a.is_factored or a.dense is not None) and (b.is_factored or b.dense is not None):
-            total += _inner_products(a, b).to(device)
+            opened = assembly.opened(a)
+            total += _inner_products(opened, opened if a is b else assembly.opened(b)).to(device)
     if cancels and theirs is ours:
-        total.diagonal().copy_(norms.norms([dict(enumerate(ours))])[0].square())
+        total.diagonal().copy_(
+            norms.norms([dict(enumerate(map(assembly.opened, ours)))])[0].square()
+        )
     return total
 
 
 def _cancel(gradients: dict[int, Gradient]) -> bool:
     """Whether some sample's tokens do. That magnifies the error of their products twice over."""
-    several = {i: each for i, each in gradients.items() if any(b.tokens > 1 for b in each.blocks)}
+    several = {
+        i: repeats.spread(each)
+        for i, each in gradients.items()
+        if any(b.tokens > 1 for b in each.blocks)
+    }
     return bool(several) and bool(norms.places_of(norms.Squares([several]).doubts()))
 
 
@@ -75,7 +83,9 @@ def _crosses(a: Gradient, b: Gradient) -> bool:
     ours, theirs = a.size * x.tokens, b.size * y.tokens
     # Writing and reading a formed element costs about as much as 16 multiply-adds.
     forming = ours + 16 * a.size + (theirs + 16 * b.size) * (a is not b)
-    return ours * theirs * (rows + columns) < (forming + a.size * b.size) * rows * columns
+    inputs = rows if x.sides == RIGHT else columns  # Rows that share them multiply them once.
+    depth = rows + columns - inputs + inputs / (repeats.count(a) * repeats.count(b))
+    return ours * theirs * depth < (forming + a.size * b.size) * rows * columns
 
 
 def _inner_products(a: Gradient, b: Gradient) -> Tensor:
@@ -101,23 +111,36 @@ def _inner_products(a: Gradient, b: Gradient) -> Tensor:
 
 def _add_outers(total: Tensor, a: Outer, b: Outer, layout: Layout) -> None:
     """A tile of all tokens by all tokens at a time. Of a symmetric result, half is computed."""
-    ours = a.operands(layout.wide)
-    theirs = ours if a is b else b.operands(layout.wide)
+    ours = _by_sample(a, layout.wide)
+    theirs = ours if a is b else _by_sample(b, layout.wide)
     side = math.isqrt(4 * arithmetic.tile_size(layout.device))
-    height, width = max(1, side // a.tokens), max(1, side // b.tokens)
-    for top in range(0, len(a.left), height):
+    height, width = (max(1, side // (x.tokens * repeats.of_block(x))) for x in (a, b))
+    total = total.view(len(ours[0]), -1, len(theirs[0]), total.shape[1] // len(theirs[0]))
+    for top in range(0, len(ours[0]), height):
         rows = slice(top, top + height)
-        for first in range(top if a is b else 0, len(b.left), width):
+        for first in range(top if a is b else 0, len(theirs[0]), width):
             columns = slice(first, first + width)
-            lefts, rights = (
-                arithmetic.matrix_product(x[rows].flatten(0, 1), y[columns].flatten(0, 1).T)
-                for x, y in zip(ours, theirs)
-            )
-            terms = lefts.mul_(rights).unflatten(1, (-1, b.tokens)).unflatten(0, (-1, a.tokens))
-            tile = terms.sum(1).sum(2).to(total.device)
-            total[rows, columns] += tile
+            pair = (_token_products(x[rows], y[columns]) for x, y in zip(ours, theirs))
+            small, large = sorted(pair, key=Tensor.numel)
+            fits = torch.broadcast_shapes(small.shape, large.shape) == large.shape
+            terms = large.mul_(small) if fits else large * small
+            tile = terms[:, :, 0, :, :, 0] if a.tokens == b.tokens == 1 else terms.sum(2).sum(4)
+            tile = tile.to(total.device)
+            total[rows, :, columns].add_(tile)
             if a is b and first > top:
-                total[columns, rows] += tile.T
+                total[columns, :, rows].add_(tile.permute(2, 3, 0, 1))
+
+
+def _by_sample(block: Outer, wide: torch.dtype) -> list[Tensor]:
+    """Its factors as [B, K or 1, T, *]."""
+    factors = block.operands(wide)
+    return [each.unflatten(0, (min(map(len, factors)), -1)) for each in factors]
+
+
+def _token_products(x: Tensor, y: Tensor) -> Tensor:
+    """[B, K, T, D] and [B', K', T', D] -> [B, K, T, B', K', T']"""
+    products = arithmetic.matrix_product(x.flatten(0, 2), y.flatten(0, 2).T)
+    return products.view(*x.shape[:3], *y.shape[:3])
 
 
 def _of_lookups(a: Lookup, b: Lookup, most: int) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear
+from batchrules._reductions import arithmetic, linear, repeats
 from batchrules._reductions.gradient import Gradient, Layout
 from batchrules._reductions.terms import Outer
 
@@ -82,7 +82,7 @@ def project(gradients: Mapping[str, Gradient], dim: int, seed: int, dtype: torch
             if (hashes := _cache.get(key)) is None:
                 hashes = _cache[key] = _hashes_of(*key)
                 grown = True
-            _add_gradient(own, gradient, hashes)
+            _add_gradient(own, repeats.spread(gradient), hashes)
         if own is not rings:
             rings += own.to(rings.device)
     if grown:

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     has_aux: bool = False
     may_write_parameters: bool = True
     bounded: bool = False  # Whether no sample may reach the gradient of another.
+    jacobian: bool = False  # Then the "loss" is a vector of K numbers, and each gives a row.
 
     def alias(self, tensor: Tensor) -> Tensor:
         """A tensor on the same memory, connected to the original only if a graph is wanted."""
@@ -45,6 +46,8 @@ class Problem(NamedTuple):
         return self._scalar(result[0]), pytree.tree_map_only(Tensor, Tensor.clone, result[1])
 
     def _scalar(self, loss: Any) -> Tensor:
+        if self.jacobian:
+            return self._vector(loss)
         if not isinstance(loss, Tensor):
             found = type(loss).__name__
         elif loss.numel() != 1:
@@ -57,6 +60,18 @@ class Problem(NamedTuple):
             return loss
         raise LossError(
             f"{self.name}: the loss must be a scalar floating-point tensor, but it is {found}"
+        )
+
+    def _vector(self, outputs: Any) -> Tensor:
+        if not isinstance(outputs, Tensor):
+            found = type(outputs).__name__
+        elif not outputs.is_floating_point() or not outputs.numel():
+            found = f"a tensor of {outputs.dtype} and shape {list(outputs.shape)}"
+        else:
+            return outputs.reshape(-1)
+        raise LossError(
+            f"{self.name}: the function must return a tensor of one or more floating-point "
+            f"numbers, but it returns {found}"
         )
 
 

@@ -1,6 +1,7 @@
 """How a consumer of factored gradients gets them: one parameter at a time, in a transaction."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ class Plan(NamedTuple):
     # By parameter: the bytes of its gradients that a plain step, by checkpointing, does not hold.
     avoidable: Mapping[int, int]
     looped: bool = False  # Then its gradients come densely.
+    outputs: int = 1  # A Jacobian has so many rows for each sample.
 
 
 class Transaction(Protocol):
@@ -50,10 +52,15 @@ class Stream:
     """One run's gradients, on their way into a transaction. To abort that, drop this."""
 
     def __init__(self, consumer: Streaming, rows: Rows, plan: Plan, checked: bool = False) -> None:
-        self._consumer, self._layouts, self.size = consumer, consumer.layouts, len(rows)
+        self._consumer, self._layouts, self.size = (
+            consumer,
+            consumer.layouts,
+            len(rows) * plan.outputs,
+        )
+        self._outputs = plan.outputs
         self._transaction = consumer.begin(rows, plan)
         self.passes = self.passes_left = self._transaction.passes
-        self._terms: dict[int, list[Term]] = {}
+        self._terms: defaultdict[int, assembly.Uses] = defaultdict(assembly.Uses)
         self._finished: set[int] = set()
         self._versions: list[tuple[Tensor, int]] = []
         self.uses_parameters = False
@@ -71,8 +78,8 @@ class Stream:
             new: list[Term] = [Formed(self._spread(assembly.formed(layout, 1, make(*values))))]
         else:
             new = make(*(self._spread(v) if isinstance(v, Tensor) else v for v in values))
-        terms = [*self._terms.get(number, ()), *new]
-        terms = self._terms[number] = terms if keep else assembly.condensed(layout, size, terms)
+        terms = self._terms[number]
+        terms.add(layout, size, new, keep)
         if terms and not isinstance(terms[-1], Formed):
             self._versions += [(_torch.version_witness(t), _torch.version_of(t)) for t in tensors]
 
@@ -94,7 +101,8 @@ class Stream:
         gradient = assembly.assemble(layout, self.size, dense, terms, self._consumer.keeps_factors)
         del dense, terms
         if self.last is not None and number not in self.last:
-            self.last[number] = gradient.of(arithmetic.upload([self.size - 1], layout.device))
+            last = range(self.size - self._outputs, self.size)
+            self.last[number] = gradient.of(arithmetic.upload(last, layout.device))
         self._transaction.take(number, gradient)
 
     def end_pass(self, dense: list[Tensor | None]) -> None:

@@ -17,7 +17,7 @@ from batchrules._isolation import interrupts, swaps
 from batchrules._isolation.escapes import Escapes
 from batchrules._isolation.model import is_small
 from batchrules._isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
-from batchrules._step import factors
+from batchrules._step import factors, jacobian
 from batchrules._step.batch import Rows
 from batchrules._step.problem import Part, Problem, parameter_write
 from batchrules._step.streaming import Stream, Streaming
@@ -156,6 +156,8 @@ class Run:
         self, loss: Tensor, rows: Rows, level: int, target: Target, watch: Watch
     ) -> Stream:
         plan, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
+        if self._problem.jacobian:
+            plan = plan._replace(outputs=len(loss))
         with unwatched():
             stream = target.stream or Stream(target.consumer, rows, plan, target.is_checked())
         passes = 1 if self._needs.new_graphs else stream.passes
@@ -168,12 +170,16 @@ class Run:
         if self.notes.shared_seed:
             seed = torch.ones((), dtype=loss.dtype, device=loss.device)
         for left in reversed(range(passes)):
-            with factors.sent_to(stream, self._needs.copied_factors):
-                rest = self._gradients(loss, seed, retain=left > 0)
+            if self._problem.jacobian:
+                leaves = self._problem.model.parameters
+                rest = jacobian.streamed(loss, leaves, stream, self._needs.copied_factors, level)
+            else:
+                with factors.sent_to(stream, self._needs.copied_factors):
+                    rest = self._gradients(loss, seed, retain=left > 0)
+                rest = [g if g is None else _samples_first(g, level) for g in rest]
             if stream.was_overwritten():
                 self.notes.overwritten = True
                 raise RuntimeError("the backward pass overwrites a layer's input or gradient")
-            rest = [g if g is None else _samples_first(g, level) for g in rest]
             with unwatched():
                 stream.end_pass(rest)
         return stream

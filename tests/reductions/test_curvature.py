@@ -168,7 +168,9 @@ def test_weights_that_are_formed_by_tiles(kind):
         pytest.skip("torch lacks it")
     batch = torch.randn(3, 16, 16), torch.randint(4, (3, 16))
     g, expected = kept(model, loss, *batch), loop_gradients(model, loss, *batch)
-    assert g._gradients["w"].deferred and g.covariances() == {}
+    assert g._gradients["w"].deferred
+    with pytest.raises(ValueError, match=r"no parameter that the loss has used \(w\)"):
+        g.covariances()
     check_transformed(g, expected)
     assert_result(g.to("cpu"), expected)
 
@@ -176,7 +178,9 @@ def test_weights_that_are_formed_by_tiles(kind):
 def test_a_vocabulary_is_told_from_an_inner_width():
     model = nn.Sequential(nn.Embedding(12, 4), nn.Linear(4, 12), nn.Linear(12, 4))
     g = kept(model, output_loss, torch.randint(12, (2, 3)))
-    assert list(g.covariances()) == ["1.weight", "2.weight"] and not g.covariances(max_side=11)
+    assert list(g.covariances()) == ["1.weight", "2.weight"]
+    with pytest.raises(ValueError, match="Pass a max_side"):
+        g.covariances(max_side=11)
     assert not kept(nn.Linear(2, 2**14 + 1), output_loss, torch.randn(2, 2)).covariances()
 
 

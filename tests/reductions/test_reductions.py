@@ -64,6 +64,7 @@ USES = {
         lambda w, x: checkpoint(lambda x: (x @ w).sin() @ w, x, use_reentrant=False),
         ROWS,
     ),
+    "inside a vmap": (lambda w, x: torch.vmap(lambda row: F.linear(row, w))(x[0]), ROWS),
     "on a shared input": (lambda w, x: F.linear(torch.ones(40), w) * x, ROWS),
     "on some samples": (
         lambda w, x: F.linear(x, w) if x.sum() > 0 else F.linear(x[:, 0], w[:20]),
@@ -99,7 +100,6 @@ DENSE_USES = {
     "and elementwise": (lambda w, x: F.linear(x, w) * w[0], ROWS),
     "many tokens": (lambda w, x: F.linear(x, w), reals(30, 40)),
     "many uses": (lambda w, x: sum(F.linear(x.sin() * i, w) for i in range(12)), ROWS),
-    "inside a vmap": (lambda w, x: torch.vmap(lambda row: F.linear(row, w))(x[0]), ROWS),
     "by index": (lambda w, i: w[i] * F.embedding(i, w), ids(3)),
 }
 
@@ -301,7 +301,7 @@ def test_a_change_to_a_captured_tensor_is_an_error():
         (lambda g: g.sum([1.0] * 4), TypeError, "sum: weights must be a real tensor"),
         (lambda g: g.sum({"weight": torch.ones(4)}), ValueError, "lacks 'bias'"),
         (lambda g: g.dot(g.dense() | {"other": 1}), ValueError, "unknown name 'other'"),
-        (lambda g: g.dot(g.sum()), ValueError, "dot: queries.* must have the shape"),
+        (lambda g: g.dot(g.dense() | g[1:].select("bias").dense()), ValueError, "have the shape"),
         (lambda g: g.dot(torch.ones(1)), TypeError, "must map names"),
         (lambda g: g.gram(g.dense()), TypeError, "result of lazy_grad"),
         (
