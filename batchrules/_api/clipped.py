@@ -90,6 +90,9 @@ def _run_groups(job: Job, clipper: Clipper, members: list[list[int]], most: int)
 class ClippedGrad:
     """The function of a batch that `clipped_grad` returns."""
 
+    # Set this if the loss and `max_norm` are scaled. The 0.01 of `normalize` is scaled with them.
+    loss_scale = 1.0
+
     def __init__(
         self,
         runner: Runner,
@@ -117,7 +120,8 @@ class ClippedGrad:
                 with self._runner.job(args, kwargs) as job:
                     model, size = job.problem.model, job.problem.batch.size
                     owners, limits = bounds.groups_of(self._max_norm, model)
-                    clipper = Clipper(model.parameters, owners, limits, self._normalize, totals)
+                    normalize = self._normalize * self.loss_scale
+                    clipper = Clipper(model.parameters, owners, limits, normalize, totals)
                     groups = self._run(job, clipper, ids)
                 empty = clipper.layouts[0].zeros(0)
                 aux = empty_aux(self._runner, args, kwargs) if self._has_aux and not size else None

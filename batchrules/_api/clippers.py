@@ -25,7 +25,7 @@ class Clipper(Streaming):
         parameters: Sequence[Tensor],
         owners: list[int],
         limits: list[float],
-        normalize: bool,
+        normalize: float,
         totals: Totals,
     ) -> None:
         super().__init__(parameters)

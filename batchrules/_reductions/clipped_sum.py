@@ -39,7 +39,7 @@ class ClippedSum:
         layouts: Sequence[Layout],
         owners: Sequence[int],
         limits: Sequence[float],
-        normalize: bool,
+        normalize: float,  # Zero to clip, or else the loss scale, which the offset follows.
         totals: Totals,
     ) -> None:
         """Parameter i belongs to the group `owners[i]`, and each group has a limit."""
