@@ -5,6 +5,7 @@ from batchrules._api.clipped import ClippedGradients, clipped_grad
 from batchrules._api.factored import lazy_grad, lazy_jacobian
 from batchrules._api.gradients import per_sample_grad
 from batchrules._api.lazy import LazyGradients
+from batchrules._compat import table as _table  # noqa: F401  It installs the patches.
 from batchrules._diagnose.diagnose import diagnose
 from batchrules._diagnose.report import Obstacle, Report
 from batchrules._loader import switch as _switch

@@ -1,6 +1,5 @@
 """`split_by_value`: the model runner's branches, for a vmap that someone else calls."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._compat import _torch
-from batchrules._compat.process_wide import ProcessWide, replaced
+from batchrules._compat import _torch, scope
 from batchrules._fallback import splitting
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._loader import library
@@ -18,8 +16,6 @@ from batchrules._step.batch import Rows
 from batchrules._step.workarounds.aids import Notes
 from batchrules._step.workarounds.branches import Branches, Disagreement
 from batchrules._step.workarounds.python_values import PythonValues
-
-_local = threading.local()
 
 
 class _Call(NamedTuple):
@@ -136,18 +132,10 @@ def _join(pieces: tuple[Any, ...], dim: int | None, order: list[int]) -> Any:
     return torch.cat(pieces, dim).index_select(dim, torch.tensor(order, device=first.device))
 
 
-def _rerouted() -> Any:
-    stock = getattr(*_torch.VMAP_DISPATCH)
-
-    def flat_vmap(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not getattr(_local, "on", False) or args[1] == 0:
-            return stock(*args, **kwargs)
-        return _Split(stock, _Call(*args), kwargs).result()
-
-    return replaced(*_torch.VMAP_DISPATCH, flat_vmap)
-
-
-_REROUTED = ProcessWide(_rerouted)
+def _run_vmap(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or args[1] == 0:
+        return stock(*args, **kwargs)
+    return _Split(stock, _Call(*args), kwargs).result()
 
 
 @contextmanager
@@ -158,10 +146,5 @@ def split_by_value() -> Iterator[None]:
     function runs again on each part, and the results are joined in order.
     """
     library.load()
-    before = getattr(_local, "on", False)
-    try:
-        _local.on = True
-        with _REROUTED:
-            yield
-    finally:
-        _local.on = before
+    with scope.setting("run_vmap", _run_vmap):
+        yield

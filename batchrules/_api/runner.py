@@ -17,7 +17,7 @@ from batchrules._plan.scheduler import Job, Scheduler
 from batchrules._sharding import shards, units
 from batchrules._step.batch import Batch
 from batchrules._step.problem import Problem
-from batchrules._step.workarounds import overrides, spectral_norm
+from batchrules._step.workarounds import overrides
 
 _OPACUS_HOOKS = (
     "the model carries Opacus's hooks, which would store every sample's gradient once more. Take "
@@ -95,7 +95,7 @@ class Runner:
             undone = self.scheduler.undone
             if self._private:
                 job.expect_nothing_carried()
-                undone = undone - spectral_norm.advance(model)
+                undone = undone - overrides.advance_state(model)
             else:  # Under a bound, a batch's own data must not decide whether the call fails.
                 job.expect_parameters()
 

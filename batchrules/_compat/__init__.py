@@ -1,1 +1,1 @@
-"""Every patch of PyTorch or another library, and every private name that we use."""
+"""Every patch of PyTorch or another library (`table.py`), and every private name that we use."""

@@ -5,8 +5,7 @@ import functools
 import importlib
 import operator
 import os
-import sys
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +19,13 @@ from torch._functorch.eager_transforms import (
 from torch._functorch.eager_transforms import grad_increment_nesting as grad_increment_nesting
 from torch._functorch.predispatch import lazy_load_decompositions
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 from torch._functorch.vmap import vmap_increment_nesting as vmap_increment_nesting
+from torch._higher_order_ops.associative_scan import generic_associative_scan
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-from torch.utils import _pytree
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.utils import _pytree, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -57,6 +59,37 @@ def level_of(tensor: Tensor) -> int:
 
 def current_level() -> int:
     return _functorch.maybe_current_level() or 0
+
+
+Transform = _functorch.TransformType
+any_transform = torch._C._are_functorch_transforms_active
+
+
+def transforms() -> list[Any]:
+    """The kind of each running transform, from the outermost."""
+    return [each.key() for each in _functorch.get_interpreter_stack() or ()]
+
+
+def only_functionalized() -> bool:
+    return all(kind == Transform.Functionalize for kind in transforms())
+
+
+def inside_a_level() -> bool:
+    """Whether a transform is dispatching an operator, as opposed to running the user's code."""
+    front = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(front))
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what lies under each of its wrappers."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        yield (tensor := _functorch.get_unwrapped(tensor))
+
+
+def is_batched(value: Any) -> bool:
+    """Whether it is a tensor that any vmap batches."""
+    return isinstance(value, Tensor) and any(map(_functorch.is_batchedtensor, _layers(value)))
 
 
 def unwrapped(tensor: Tensor) -> tuple[Tensor, int | None]:
@@ -158,10 +191,28 @@ BatchNormNode = torch._C._functions.NativeBatchNormBackward0  # type: ignore[att
 # A Function that is recorded at the innermost level alone, and the switch that lets it run there.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 allow_single_level = enable_single_level_autograd_function
-# The module and the name of what Function.apply calls under a transform.
-FUNCTION_DISPATCH = (torch.autograd.function, "custom_function_call")
-# The same for what every vmap calls with its flattened arguments, once a chunk.
-VMAP_DISPATCH = (importlib.import_module("torch._functorch.vmap"), "_flat_vmap")
+CheckpointInputs = getattr(checkpoint, "_NoopSaveInputs", None)  # Older releases have it.
+without_dead_wrappers = unwrap_dead_wrappers
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def without_forward_mode() -> Any:
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
+def requires_grad_below(tensor: Tensor, level: int) -> bool:
+    """Whether a transform outside this level records the tensor, or ordinary autograd does."""
+    return any(layer.requires_grad for layer in _layers(tensor) if level_of(layer) != level)
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether any level may take a derivative through an operator that is given this tensor."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return in_forward_mode() or (torch.is_grad_enabled() and requires_grad_below(tensor, 0))
 
 
 # Tensors.
@@ -209,26 +260,40 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def teach_higher_order_operators(key: str) -> None:
-    """These dispatch in Python, and raise for a key that they do not know.
-
-    Under this key `cond` is a plain branch, as it has no derivative while compiling is off.
-    """
+    """These dispatch in Python, and raise for a key that they do not know."""
     parsed = torch._C._dispatch_key_parse(key)
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(parsed)
     for each in torch._ops._higher_order_ops.values():
         each.fallthrough(parsed)
-    branch = lambda condition, yes, no, operands: (yes if condition else no)(*operands)
-    torch._ops._higher_order_ops["cond"].py_impl(parsed)(branch)
 
 
-# The module and the name of the operator that flex_attention calls.
-FLEX_DISPATCH = "torch.nn.attention.flex_attention", "flex_attention_hop"
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may read this plain tensor: it has data, and no graph is being traced."""
+    keys = torch._C._TorchDispatchModeKey
+    traced = any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+    return not (traced or tensor.is_meta or is_fake(tensor))
+
+
+describe = _pytree.treespec_pprint
+scan_by_halves = generic_associative_scan
 safe_softmax = torch._safe_softmax  # Zeros for a row that is all -inf.
 
 
-def may_have_compiled() -> bool:
-    """Importing the compiler just to ask would take seconds."""
-    return "torch._dynamo" in sys.modules
+# The compiler. Importing Dynamo takes seconds, and nothing here does.
+
+
+def is_compiling_here() -> bool:
+    """Whether Dynamo or AOTAutograd is at work on this thread."""
+    guards = torch._guards
+    return bool(guards.CompileContext.try_get() or guards.TracingContext.try_get())
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo would compile each as a frame of its own."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 # Modules.

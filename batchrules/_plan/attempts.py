@@ -14,7 +14,6 @@ from batchrules._plan.causes import Failure
 from batchrules._step import vectorised
 from batchrules._step.batch import Rows
 from batchrules._step.problem import LossError, ParameterWrite, Part, Problem
-from batchrules._step.workarounds import overrides
 from batchrules._step.workarounds.aids import Aids, Notes
 from batchrules._step.workarounds.branches import Branches, Disagreement
 
@@ -92,7 +91,7 @@ class Attempts:
         target: vectorised.Target | None,
     ) -> Outcome:
         try:
-            with switch.strict() if self._strict else nullcontext(), overrides.uncompiled():
+            with switch.strict() if self._strict else nullcontext():
                 part = run.part(rows, target)
         except (Disagreement, Exception) as error:
             # The signal of the branches may have been turned into another error.

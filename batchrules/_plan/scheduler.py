@@ -21,7 +21,7 @@ from batchrules._step.batch import Rows
 from batchrules._step.problem import Consumer, LossError, ParameterWrite, Part, Problem
 from batchrules._step.streaming import Plan, Stream, Streaming
 from batchrules._step.vectorised import Target
-from batchrules._step.workarounds.aids import FUNCTIONS, Notes
+from batchrules._step.workarounds.aids import Notes
 from batchrules._step.workarounds.branches import Branches
 
 _RANDOM_BRANCH = "It branches on a random value."
@@ -264,10 +264,9 @@ class Job:
 
     def _learn_from(self, loop: Loop) -> None:
         attempts, ours = self._memory.attempts, set(map(id, self.problem.model.parameters))
-        aids = attempts.needs.aids | ({FUNCTIONS} if loop.functions else set())
         # Parameters of other models, such as a teacher's, are seldom differentiated by.
         leaves = [t for t in loop.watch.leaves.values() if not isinstance(t, nn.Parameter)]
-        needs = replace(attempts.needs, aids=aids, state=frozenset(loop.written))
+        needs = replace(attempts.needs, state=frozenset(loop.written))
         attempts.needs = needs.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
         self._scheduler.undone |= loop.undone
         if loop.watch.seen.lost_weights:

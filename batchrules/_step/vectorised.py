@@ -21,8 +21,8 @@ from batchrules._step import factors, jacobian
 from batchrules._step.batch import Rows
 from batchrules._step.problem import Part, Problem, parameter_write
 from batchrules._step.streaming import Stream, Streaming
-from batchrules._step.workarounds import custom_functions, padding
-from batchrules._step.workarounds.aids import FUNCTIONS, SCRATCH, SELECTIONS, VALUES, Aids, Notes
+from batchrules._step.workarounds import padding
+from batchrules._step.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids, Notes
 from batchrules._step.workarounds.branches import Branches, physical
 from batchrules._step.workarounds.python_values import PythonValues
 from batchrules._step.workarounds.scratch import OwnScratch
@@ -88,7 +88,7 @@ class Run:
                     tensor.requires_grad_()
 
             stack.enter_context(swaps.swapped(model, list(contents), list(contents.values())))
-            self._enter_aids(stack, sample[0], level, grad_level)
+            self._enter_aids(stack, sample[0], level)
             with interrupts.Allowed():
                 loss, aux = problem.evaluate(sample)
                 stream = target and self._streamed(loss, rows, level, target, watch)
@@ -132,11 +132,8 @@ class Run:
             for name in notes.state - model.state.keys():
                 raise parameter_write(problem, name) from None
 
-    def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int, grad_level: int) -> None:
+    def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int) -> None:
         aids, notes = self._needs.aids, self.notes
-        # An outer graph would go through the Function's forward, and not through its backward.
-        if FUNCTIONS in aids and not self._problem.create_graph:
-            stack.enter_context(custom_functions.as_plain_operators(grad_level, notes))
         if SELECTIONS in aids:
             stack.enter_context(EqualSelections(level, notes))
         if VALUES in aids:

@@ -403,12 +403,8 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_steps_that_a_bare_vmap_refuses(net, x, name):
-    forward = vars(Spike)["forward"]
+def test_steps_that_pytorchs_vmap_refuses(net, x, name):
     check(net, lambda m, x: output_loss(m[2], STEPS[name](m[0](x))), x)
-    assert vars(Spike)["forward"] is forward and "setup_context" not in vars(
-        torch.autograd.Function
-    )
 
 
 def test_a_full_backward_hook(net, x):

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-# Function modes, and the treatment of autograd.Function.
-SELECTIONS, VALUES, SCRATCH, FUNCTIONS = ALL_AIDS = "selections", "values", "scratch", "functions"
+# Each is a function mode.
+SELECTIONS, VALUES, SCRATCH = ALL_AIDS = "selections", "values", "scratch"
 
 
 @dataclass

@@ -1,55 +1,19 @@
-"""Keeps a padded batch of transformers in one run.
+"""Keeps a padded batch of transformers in one run, although its longest row needs no mask."""
 
-That library drops a mask that hides nothing, so the longest row would take a branch of its own.
-It keeps the mask, unread, if its `is_tracing` says so, and the values are the same either way.
-"""
-
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from batchrules._compat import _torch
-from batchrules._compat.process_wide import ProcessWide, replaced
+from batchrules._compat import _torch, scope
 from batchrules._step.workarounds.branches import Branches, physical
 
-# These read a tensor only to save a mask, or to warn that there is none.
-_MODULES = "transformers.masking_utils", "transformers.modeling_utils"
 _ALIKE, _UNLIKE = "alike masks", "unlike masks"
-_local = threading.local()
 
 
-def _is_tracing(stock: Callable[..., bool], tensor: Any = None) -> bool:
-    hides = getattr(_local, "hides", None)
-    return stock(tensor) or bool(hides and isinstance(tensor, Tensor) and hides(tensor))
-
-
-@contextmanager
-def _asking() -> Iterator[None]:
-    with ExitStack() as undo:
-        for module in map(sys.modules.get, _MODULES):
-            if stock := getattr(module, "is_tracing", None):
-                undo.enter_context(replaced(module, "is_tracing", partial(_is_tracing, stock)))
-        yield
-
-
-_ASKING = ProcessWide(_asking)
-
-
-@contextmanager
-def unread(hides: Callable[[Tensor], bool]) -> Iterator[None]:
+def unread(hides: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
     """On this thread, transformers does not branch on the tensors for which `hides` is true."""
-    before = getattr(_local, "hides", None)
-    try:
-        _local.hides = hides
-        with _ASKING:
-            yield
-    finally:
-        _local.hides = before
+    return scope.setting("hides", hides)
 
 
 def in_one_run(level: int, branches: Branches) -> AbstractContextManager[None]:

@@ -1,30 +1,24 @@
-"""Runs `flex_attention` as plain operators, for the length of a call.
+"""Runs `flex_attention` as plain operators, since its own operator passes no transform.
 
-Its own operator passes no transform. Compiled code runs eagerly during a call, where that
-operator holds all the scores too.
+Uncompiled, that operator holds all the scores too.
 """
 
 import math
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batchrules._compat import _torch
-from batchrules._compat.process_wide import ProcessWide, replaced
-
-_local = threading.local()
 
 
-def _attend(stock: Callable[..., Any], *args: Any) -> Any:
-    if not getattr(_local, "on", False):
-        return stock(*args)
+def attend(_: Any, op: Any, *args: Any) -> Any:
     query, key, value, score_mod, block_mask, scale = args[:6]
+    # A graph that Dynamo has captured passes the functions what they had captured.
+    for_scores, for_mask = args[7:9] or ((), ())
+    modify = lambda *each: score_mod(*each, *for_scores)
+    is_seen = lambda *place: block_mask[-1](*place, *for_mask)
     device, dtype = query.device.type, query.dtype
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
@@ -32,7 +26,7 @@ def _attend(stock: Callable[..., Any], *args: Any) -> Any:
     key, value = (each.to(dtype).repeat_interleave(group, 1) for each in (key, value))
     with torch.autocast(device, enabled=False):
         scores = query.to(dtype).to(wide) @ key.to(wide).mT * scale
-        scores = _modified(scores, score_mod, block_mask[-1])
+        scores = _modified(scores, modify, is_seen)
         output = _torch.safe_softmax(scores, -1).to(dtype) @ value
     if query.stride(1) < query.stride(2):  # It is laid out as the query, and users view it.
         output = output.transpose(1, 2).contiguous().transpose(1, 2)
@@ -54,22 +48,3 @@ def _modified(
     for dim in reversed(range(4)):
         one = torch.vmap(one, (0, *(0 if i == dim else None for i in range(4))))
     return one(scores, *(torch.arange(size, device=scores.device) for size in scores.shape))
-
-
-def _rerouted() -> AbstractContextManager[None]:
-    module, name = sys.modules[_torch.FLEX_DISPATCH[0]], _torch.FLEX_DISPATCH[1]
-    return replaced(module, name, partial(_attend, getattr(module, name)))
-
-
-_REROUTED = ProcessWide(_rerouted)
-
-
-@contextmanager
-def as_plain_operators() -> Iterator[None]:
-    before = getattr(_local, "on", False)
-    try:
-        _local.on = True
-        with _REROUTED if _torch.FLEX_DISPATCH[0] in sys.modules else nullcontext():
-            yield
-    finally:
-        _local.on = before

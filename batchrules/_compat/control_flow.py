@@ -1,0 +1,152 @@
+"""`cond`, `switch`, `while_loop`, `scan`, `map` and `associative_scan` as plain Python.
+
+PyTorch compiles them even in eager mode, to find what their functions capture, and its compiler
+fails on transformed tensors. Plain code needs no such list. These functions replace the operators'
+`__call__`, so they also serve a graph that Dynamo has captured. There, all results are flat.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._compat import _torch, scope
+from batchrules._compat._torch import pytree
+from batchrules._compat.branch import Branch
+from batchrules._loader import library
+
+Function = Callable[..., Any]
+
+
+def cond(_: Any, op: Any, pred: Any, yes: Function, no: Function, operands: Any) -> Any:
+    index = pred.bool().logical_not().long() if isinstance(pred, Tensor) else int(not pred)
+    return switch(_, op, index, (yes, no), operands)
+
+
+def switch(_: Any, op: Any, index: Any, branches: Sequence[Function], operands: Any) -> Any:
+    """Where samples may differ, every branch runs for all of them."""
+    if not isinstance(index, Tensor):
+        return branches[index](*operands)
+    values = _torch.innermost(index)
+    if values.numel() == 1 and _torch.has_values(values):
+        with _torch.without_function_modes(), _torch.without_transforms():
+            chosen = int(values)
+        return branches[chosen](*operands)
+
+    masks = [index.reshape(()) == number for number in range(len(branches))]
+    results = [Branch(mask).run(branch, *operands) for mask, branch in zip(masks, branches)]
+    if len(forms := {_form(result): None for result in results}) > 1:
+        if library.is_on(library.Mode.BRANCH_ON_VALUES):  # The batch can be split.
+            return branches[int(index)](*operands)
+        raise _mismatch(f"the branches of {op.name()}", *forms)
+    merged = results[0]
+    for mask, result in zip(masks[1:], results[1:]):
+        merged = pytree.tree_map(functools.partial(_where, mask), result, merged)
+    return merged
+
+
+def _form(tree: Any) -> str:
+    describe = lambda t: f"{t.dtype}{list(t.shape)}" if isinstance(t, Tensor) else type(t).__name__
+    leaves, structure = pytree.tree_flatten(tree)
+    return f"{', '.join(map(describe, leaves))} as {_torch.describe(structure)}"
+
+
+def _mismatch(what: str, *forms: str) -> RuntimeError:
+    return RuntimeError(
+        f"vmap: {what} must agree in structure, shapes and dtypes, but they are "
+        f"{' and '.join(forms)}"
+    )
+
+
+def _where(mask: Tensor, chosen: Any, other: Any) -> Any:
+    """Python's numbers become tensors only if they differ."""
+    if not isinstance(chosen, Tensor) and not isinstance(other, Tensor) and chosen == other:
+        return chosen
+    device = chosen.device if isinstance(chosen, Tensor) else mask.device
+    return torch.where(mask.to(device), chosen, other)
+
+
+def while_loop(
+    stock: Function, op: Any, test: Function, body: Function, carried: Any, held: Any, **kwargs: Any
+) -> Any:
+    """It turns while any sample goes on. A sample that has finished keeps its values."""
+    state, results = list(carried), list(carried)
+    structure, active = None, True
+    while True:
+        goes_on = test(*state, *held)
+        if isinstance(goes_on, Tensor) and not _torch.has_values(_torch.innermost(goes_on)):
+            if isinstance(body, torch.fx.GraphModule):  # It captures nothing.
+                return stock(op, test, body, carried, held, **kwargs)
+            raise RuntimeError("while_loop cannot be traced under a transform: it reads values")
+        if isinstance(goes_on, Tensor) and (goes_on.dtype != torch.bool or goes_on.dim()):
+            raise RuntimeError(f"while_loop needs a boolean scalar, and not {_form(goes_on)}")
+        active = active & goes_on
+        if not _for_any_sample(active):
+            break
+        if not _torch.is_batched(active):
+            state, structure = pytree.tree_flatten(body(*state, *held))
+            results = state
+            continue
+        new, structure = pytree.tree_flatten(Branch(active).run(body, *state, *held))  # type: ignore[arg-type]
+        if _form(new) != _form(state):
+            raise _mismatch("the inputs and outputs of while_loop's body", _form(state), _form(new))
+        results = [_where(active, *pair) for pair in zip(new, results)]  # type: ignore[arg-type]
+        # The samples that go on have all had the same turns, so they agree on Python's numbers.
+        state = [kept if isinstance(own, Tensor) else own for own, kept in zip(new, results)]
+
+    if structure is not None:
+        return structure.unflatten(results)
+    results = pytree.tree_map_only(Tensor, Tensor.clone, results)
+    given = inspect.isfunction(body) and inspect.getclosurevars(body).nonlocals.get("in_spec")
+    return given.unflatten(results)[0] if given else tuple(results)
+
+
+def _for_any_sample(active: Any) -> bool:
+    """A sample that does not take an enclosing branch might never finish, so it does not count."""
+    masks = (branch.mask for branch in scope.thread.branches)
+    with _torch.without_function_modes():
+        active = functools.reduce(operator.and_, masks, active)
+        if not isinstance(active, Tensor):
+            return bool(active)
+        with _torch.without_transforms():
+            values = _torch.innermost(active)
+            return not _torch.has_values(values) or bool(values.any())
+
+
+def scan(_: Any, op: Any, combine: Function, init: Any, xs: Any, held: Any, **__: Any) -> Any:
+    is_flat = "spec_init" not in getattr(combine, "keywords", ())
+
+    def step(carry: Any, row: Sequence[Tensor]) -> tuple[Any, Any]:
+        result = combine(*pytree.tree_leaves(carry), *row, *held)
+        return (result[: len(init)], result[len(init) :]) if is_flat else result
+
+    carry, outputs = init, []
+    for row in zip(*(x.unbind() for x in xs)):
+        carry, output = step(carry, row)
+        outputs.append(output)
+    if outputs:
+        stacked = _stacked(outputs)
+    else:  # One step on zeros shows the structure and the shapes.
+        carry, output = step(init, [x.new_zeros(x.shape[1:]) for x in xs])
+        carry = pytree.tree_structure(carry).unflatten([each.clone() for each in init])
+        stacked = pytree.tree_map_only(Tensor, lambda t: t[None][:0], output)
+    return (*carry, *stacked) if is_flat else (carry, stacked)
+
+
+def map_rows(_: Any, op: Any, function: Function, xs: Any, held: Any, **__: Any) -> Any:
+    return _stacked([function(*row, *held) for row in zip(*(x.unbind() for x in xs))])
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return pytree.tree_map(lambda *rows: None if rows[0] is None else torch.stack(rows), *trees)
+
+
+def associative_scan(_: Any, op: Any, combine: Function, xs: Any, additional_inputs: Any) -> Any:
+    on_rows = torch.vmap(lambda *rows: combine(*rows, *additional_inputs))
+    leaves = _torch.scan_by_halves(on_rows, list(xs))
+    structure = getattr(combine, "keywords", {}).get("spec")
+    return structure.unflatten(leaves) if structure else leaves

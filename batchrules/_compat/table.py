@@ -1,0 +1,63 @@
+"""Every patch of PyTorch or another library. `patching.py` installs them, at the import."""
+
+from torch import nn
+
+from batchrules._compat import (
+    _torch,
+    compiled,
+    control_flow,
+    flex,
+    functions,
+    hugging_face,
+    modules,
+    vmap,
+)
+from batchrules._compat.modules import Override, of_type
+from batchrules._compat.patching import Patch, install, when
+from batchrules._compat.scope import always, transformed, transformed_or_in_call
+
+
+def _operator(module: str, name: str, replacement: control_flow.Function) -> Patch:
+    """In a call's loop too. Compiling is off there, so PyTorch would lose captured tensors."""
+    make = when(transformed_or_in_call, replacement)
+    return Patch(f"torch._higher_order_ops.{module}", f"{name}.__call__", make)
+
+
+_MASKS = when(hugging_face.may_hide_masks, hugging_face.is_tracing)
+
+PATCHES = (
+    Patch("torch._functorch.vmap", "_flat_vmap", when(always, vmap.run)),
+    Patch("torch._dynamo.eval_frame", "DynamoStance.stance", compiled.Stance),
+    # autograd.Function.
+    Patch("torch.autograd.function", "Function.setup_context", functions.SetupContext),
+    Patch("torch.autograd.function", "inspect", functions.Inspect),
+    Patch("torch.autograd.function", "custom_function_call", when(transformed, functions.apply)),
+    # Operators that take functions.
+    _operator("cond", "CondOp", control_flow.cond),
+    _operator("switch", "SwitchOp", control_flow.switch),
+    _operator("while_loop", "WhileLoopOp", control_flow.while_loop),
+    _operator("scan", "ScanOp", control_flow.scan),
+    _operator("map", "MapImpl", control_flow.map_rows),
+    _operator("associative_scan", "AssociativeScanOp", control_flow.associative_scan),
+    _operator("flex_attention", "FlexAttentionHOP", flex.attend),
+    # transformers. The first two read a mask only to drop it, or to warn that there is none.
+    Patch("transformers.masking_utils", "is_tracing", _MASKS),
+    Patch("transformers.modeling_utils", "is_tracing", _MASKS),
+    Patch(
+        "transformers.integrations.hub_kernels",
+        "is_torchdynamo_exporting",
+        when(transformed_or_in_call, hugging_face.is_exporting),
+    ),
+)
+
+# Attributes that a model's own modules have for the length of a call.
+OVERRIDES = (
+    Override(of_type(_torch.BatchNorm), modules.without_running_statistics),
+    Override(of_type(nn.RNNBase), modules.suited_to_cudnn),
+    Override(
+        of_type(nn.parallel.DistributedDataParallel, nn.DataParallel), modules.without_replicas
+    ),
+    Override(hugging_face.kernel_holders, hugging_face.without_kernel),
+)
+
+install(PATCHES)
