@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import TorchDispatchMode
+from .._compat._torch import TorchDispatchMode
 from ._compare import Mismatch
 
 GRID = 65535  # The most blocks along a grid's second or third side.

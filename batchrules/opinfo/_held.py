@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._torch import TorchDispatchMode
+from .._compat._torch import TorchDispatchMode
 
 
 def _tensors(tree: Any) -> list[Tensor]:

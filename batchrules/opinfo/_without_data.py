@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import batchrules
 
-from .._torch import FakeTensorMode
+from .._compat._torch import FakeTensorMode
 from ._batch import Batch
 from ._case import Case
 from ._compare import same_metadata
