@@ -103,6 +103,7 @@ def padded_factors(size, tokens, rows, columns):
 
 token_sums = lambda left, right: torch.ops.batchrules._outer_squares(left, right)
 FACTORS = [(7, 70, 300, 257), (3, 5, 33, 2), (9, 131, 64, 801), (1, 1, 40, 50), (400, 70, 64, 70)]
+FACTORS += [(5, 2, 300, 257), (5, 12, 70, 2100)]  # Few tokens are multiplied pair by pair.
 
 
 @pytest.mark.parametrize("sizes", FACTORS)

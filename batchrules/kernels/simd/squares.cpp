@@ -9,6 +9,7 @@ namespace {
 
 // The products of tokens are symmetric, so only bands from the diagonal down are made.
 constexpr int64_t kBand = 2 * kFloats;
+constexpr int64_t kFewTokens = 12;
 
 // band[i * kBand + j] = the inner product of tokens i and j, for j < width.
 void make_band(Matrix tokens, int64_t count, int64_t length, int64_t width, float* packed,
@@ -81,6 +82,38 @@ void row_squares(const RowSquares<S>& p) {
   }
 }
 
+float inner_product(Matrix tokens, int64_t i, int64_t j, int64_t length) {
+  const float *a = tokens.from(i, 0).data, *b = tokens.from(j, 0).data;
+  const auto term = [&](int64_t k, auto part)
+                        INLINED { return Terms<float>{load(a + k, part) * load(b + k, part)}; };
+  return sum_vectors<float>(length, term).first;
+}
+
+// A few tokens would leave most of a band empty, so each pair is multiplied by itself.
+void by_pairs(const OuterSquares& p) {
+  parallel_for(p.lanes, p.tokens * (p.rows + p.columns), [&](int64_t begin, int64_t end) {
+    for (int64_t lane = begin; lane < end; ++lane) {
+      const Matrix lefts = in_lane(p.left, lane), rights = in_lane(p.right, lane);
+      const Range busy = busy_tokens(p, lane);
+      double found[OuterSquares::kSums]{};
+      for (int64_t i = busy.first; i < busy.end; ++i) {
+        for (int64_t j = busy.first; j <= i; ++j) {
+          const float left = inner_product(lefts, i, j, p.rows),
+                      right = inner_product(rights, i, j, p.columns), term = left * right;
+          found[p.kValue] += (i == j ? 1. : 2.) * term;
+          found[p.kAbsolute] += (i == j ? 1. : 2.) * __builtin_fabsf(term);
+          if (i != j) continue;
+          found[p.kReach] += __builtin_sqrtf(term);
+          found[p.kDiagonal] += term;
+          found[p.kEnergy] += left + right;
+        }
+      }
+      found[p.kReach] *= found[p.kReach];
+      for (int64_t i = 0; i < p.kSums; ++i) p.results[i * p.lanes + lane] = found[i];
+    }
+  });
+}
+
 template <class S>
 void weighted_rows(const WeightedRows<S>& p) {
   constexpr int64_t kRun = 2048;  // Its sums stay in the level 1 cache.
@@ -111,7 +144,8 @@ SOLVE_IN(WeightedRows, weighted_rows, Half)
 template <>
 void solve(const OuterSquares& p) {
   constexpr int64_t kSums = OuterSquares::kSums;
-  if (p.tokens == 1 && !p.groups && p.left.column_stride == 1 && p.right.column_stride == 1) {
+  const bool plain = !p.groups && p.left.column_stride == 1 && p.right.column_stride == 1;
+  if (plain && p.tokens == 1) {
     float *lefts = p.results, *rights = lefts + p.lanes;
     row_squares<float>({p.lanes, p.rows, p.left.lanes, lefts});
     row_squares<float>({p.lanes, p.columns, p.right.lanes, rights});
@@ -122,6 +156,7 @@ void solve(const OuterSquares& p) {
     }
     return;
   }
+  if (plain && p.tokens <= kFewTokens) return by_pairs(p);
   const int64_t bands = ceil_div(p.tokens, kBand), tasks = p.lanes * bands;
   const Scratch<double> sums(kSums * tasks);
   parallel_for(tasks, p.tokens * (p.rows + p.columns), [&](int64_t begin, int64_t end) {
