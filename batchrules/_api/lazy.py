@@ -213,10 +213,10 @@ class LazyGradients:
             has = "has no factors for each position"
             if count := counts[odd[0]]:
                 has = f"has {count} position{'s' * (count > 1)}, where others have {usual}"
-            others = f", and {_some(odd[1:])}" * (len(odd) > 1)
+            others = f" The same goes for {_some(odd[1:])}." * (len(odd) > 1)
             raise ValueError(
                 f"dot: by_token cannot split the score of {odd[0]}, which {has}. Use select to "
-                f"leave it out{others}."
+                f"leave it out.{others}"
             )
         return usual
 

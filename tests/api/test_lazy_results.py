@@ -55,7 +55,7 @@ def text():
 
 
 def loop_scores(model, loss, ids, queries):
-    """[B, T, Q]. A position's share is the gradient of its outputs, times their change by a query."""
+    """[B, T, Q]. A position's share is its outputs' gradient times their change by a query."""
     model, scores = copy.deepcopy(model), torch.zeros(*ids.shape, len(queries["table.weight"]))
     names = {parameter: name for name, parameter in model.named_parameters()}
 
@@ -135,7 +135,7 @@ def unequal_uses(model, ids):
         (tagging, "", "twice.bias, which has no factors for each position. Use select"),
         (penalised, WEIGHTS, "twice.weight, which has no factors"),
         (pooled, WEIGHTS, "twice.weight, which has 1 position, where others have 5. Use select"),
-        (unequal_uses, WEIGHTS, "table.weight, which has no factors .* and twice.weight"),
+        (unequal_uses, WEIGHTS, "table.weight, which has no factors .* same goes for twice.weight"),
     ],
 )
 def test_a_parameter_without_the_positions_is_named(loss, names, message):

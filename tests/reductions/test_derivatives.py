@@ -172,6 +172,17 @@ def test_the_bound_with_an_outlier_and_a_sample_that_is_not_finite(name, path):
     assert_same(result.sum, clipped_sum(loop_gradients(model, loss, x[:2]), 1e-5), 1e-2)
 
 
+@pytest.mark.parametrize("name", ["laplacian", "convolutions"])
+def test_the_bound_of_groups_and_by_layer(name):
+    make, loss, batch, _ = CASES[name]
+    model, x = make(), batch()
+    rows = loop_gradients(model, loss, x)
+    groups = {k: torch.stack([each[0] + each[2], each[1]]) for k, each in rows.items()}
+    by_user = clipped_grad(model, loss, 1e-5, group_by="user", strict=True)
+    assert_same(by_user(x, user=torch.tensor([0, 1, 0])).sum, clipped_sum(groups, 1e-5), 1e-2)
+    assert_bounded(model, loss, (x,), dict.fromkeys(rows, 1e-5))
+
+
 @paths
 @pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-5])
 def test_the_bound_where_the_inner_use_cancels_the_outer_one(gap, path):

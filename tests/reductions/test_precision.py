@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from per_sample import loop_gradients, output_loss
 from reductions import assert_bounded, assert_near, flat, given_gradient, length
+from test_derivatives import CASES as DERIVATIVES
 from test_reductions import DENSE_USES, LAYERS, USES
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -240,6 +241,14 @@ def test_a_card_multiplies_in_bfloat16_with_few_launches():
     assert torch.float64 not in itertools.chain(*(dtypes for _, dtypes in deep))
     assert all(dtypes[:2] == [torch.bfloat16] * 2 for op, dtypes in deep if op in PRODUCTS)
     assert len(deep) - len(shallow) <= 10 * 9
+
+
+@pytest.mark.parametrize("name", ["penalty", "laplacian", "convolutions"])
+def test_a_loss_that_holds_a_derivative(way, name):
+    (dtype, lost), (make, loss, batch, _) = way, DERIVATIVES[name]
+    clipped = clipped_grad(make().to(dtype), loss, 0.03, strict=True)
+    for row in batch().to(dtype).split(1):
+        assert (1 - lost) * 0.03 < length(clipped(row).sum) <= 0.03 * (1 + 1e-6)
 
 
 @pytest.mark.parametrize("name", [*USES, *DENSE_USES, *LAYERS])
