@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from reductions import flat
 from tiny_checkpoints import LINES, tiny_model, weights
+
+import batchrules
 
 PROJECT = Path(__file__).resolve().parents[2]
 EXAMPLES = PROJECT / "examples"
@@ -212,7 +215,7 @@ def test_influence(run, tmp_path):
 
     def rank(*options):
         options = ["--sentences", sentences, "--model", model, "--curvature", fits, *options]
-        heading, *lines = run("attribution.py", "a dull film", *options).splitlines()
+        heading, *lines = run("attribution.py", "a dull film", "--tokens", 0, *options).splitlines()
         pairs = (line.split("  ", 1) for line in lines)
         return heading, {sentence: float(score) for score, sentence in pairs}
 
@@ -228,6 +231,19 @@ def test_influence(run, tmp_path):
     assert file.stat().st_mtime_ns == written
     assert len(rank("--layers", "classifier", "--top", 1)[1]) == 2 == len(list(fits.iterdir()))
 
+    # A query has the same scores among others. A sentence's tokens are its own, the largest first.
+    options = "--sentences", sentences, "--model", model, "--curvature", fits, "--tokens", 2
+    blocks = run("attribution.py", "a very fine plot", "a dull film", *options).split("Query")[1:]
+    lines = blocks[1].splitlines()[1:]
+    assert len(blocks) == 2 and len(lines) == 2 * len(scores)
+    for line, tokens in zip(lines[::2], lines[1::2]):
+        score, sentence = line.split("  ", 1)
+        assert float(score) == pytest.approx(scores[sentence], rel=2e-3)
+        shares = re.findall(r"(\w+) [+-]([\d.e+-]+)", tokens)
+        assert len(shares) == min(2, len(sentence.split()) - 1)
+        assert all(word in sentence.split() for word, _ in shares)
+        assert float(shares[0][1]) >= float(shares[-1][1]) > 0
+
     os.truncate(file, file.stat().st_size // 2)
     with pytest.raises(SystemExit, match="is damaged"):
         rank()
@@ -235,6 +251,61 @@ def test_influence(run, tmp_path):
         rank("--layers", "distilbert.embeddings")
     with pytest.raises(SystemExit, match=r"--layers: .*nothing"):
         rank("--layers", "nothing")
+
+
+def test_conjugate_gradients_take_ekfac_to_the_exact_influence(run):
+    ekfac = importlib.import_module("ekfac")
+    layers = torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2)
+    loss = lambda model, x: model(x).sin().sum()
+    g = batchrules.lazy_grad(torch.nn.Sequential(*layers), loss, keep_factors=True)(
+        torch.randn(30, 3)
+    )
+    results = lambda: (g[:20], g[20:])
+    curvature = ekfac.fit(results, len(g))
+    weights = g.select(curvature.bases)
+    rows, queries = flat(weights.dense()), weights[:2].dense()
+    ridges = [0.1 * each.mean().expand(each.numel()) for each in curvature.eigenvalues.values()]
+    exact = torch.linalg.solve(rows.T @ rows / len(g) + torch.cat(ridges).diag(), flat(queries).T).T
+    solutions = (ekfac.refined(queries, curvature, 0.1, results, len(g), n) for n in (0, 3, 25))
+    errors = [(flat(each) - exact).norm() / exact.norm() for each in solutions]
+    assert errors[0] > 2 * errors[1] and errors[2] < 1e-4
+
+
+SAID = '"So good," he said'
+
+
+@pytest.mark.parametrize(
+    "text, rows",
+    [
+        (f'sentence\tlabel\n{SAID} \t1\n" dull\t0\n', [(1, SAID), (0, '" dull')]),
+        ('Label\tSentence\r\n\t\r\nyes\t"""So good,"" he said"\r\n', [(1, SAID)]),
+        ('\ufeffidx,text,label\n7,"""So good,""\nhe said",1\n', [(1, SAID)]),
+        ("sentence;label\nslow, dull;NO\n", [(0, "slow, dull")]),
+        ("index\tquestion\tsentence\tlabel\n0\tWhy?\tSo.\t1\n", [(1, "Why?\tSo.")]),
+        ("Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n0\t7\t8\ta\tb\n", [(0, "a\tb")]),
+        (f"\n1\t{SAID}\n0\tdull", [(1, SAID), (0, "dull")]),
+        ("index\tsentence\n0\tdull\n", ":1: expected a header with the columns sentence and label"),
+        ("label,sentence\n\n0,slow, dull\n", ":3: expected 2 fields, not 3"),
+        ('label,sentence\n0,"slow\n1,fine\n', "unexpected end of data"),
+        ("sentence,label\ndull,-1\n", ":2: expected 0 or 1, or NO or YES, as the label, not '-1'"),
+        ("sentence,label\n,1\n", ":2: the sentence is empty"),
+    ],
+)
+def test_files_of_sentences(run, tmp_path, text, rows):
+    files, path = importlib.import_module("sentence_files"), tmp_path / "train"
+    path.write_bytes(text.encode())
+    read = lambda: list(files.read(path, {0: "NO", 1: "YES"}, None))
+    if isinstance(rows, list):
+        assert read() == rows
+    else:
+        with pytest.raises(SystemExit, match=rows):
+            read()
+
+
+def test_columns_of_other_names(run, tmp_path):
+    files, path = importlib.import_module("sentence_files"), tmp_path / "train.csv"
+    path.write_text("stars,text,Review\n1,no,fine\n")
+    assert list(files.read(path, {0: "NO", 1: "YES"}, ["review", "stars"])) == [(1, "fine")]
 
 
 def test_the_store_is_whole_or_absent_and_is_ranked_in_pieces(run, tmp_path, monkeypatch):
