@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from . import cases, contest, language
+from . import attribution, cases, contest, language
 from .clipping import CLIPPED
 from .contest import Contest
 from .methods import STORED, Suite
@@ -85,6 +85,7 @@ TABLES = {
     "stored": of_suite("Stored gradients", STORED, TASKS, few=_FEW_STORED),
     "features": _of_pairs("Feature", cases.OFF, cases.ON, cases.FEATURES),
     "losses": _of_pairs("Case", cases.OTHER, cases.OURS, cases.LOSSES),
+    "attribution": _of_pairs("Job", cases.OTHER, cases.OURS, attribution.JOBS),
     "precisions": of_suite(
         "Clipped sum", CLIPPED, language.llamas(12, 1024, 32000, 512), _BESIDE_OPACUS
     ),
@@ -92,7 +93,7 @@ TABLES = {
     "stored-sweep": of_suite("Stored gradients", STORED, _sweeps(), ["batchrules"]),
 }
 DEFAULT = {
-    "cpu": ["clipped", "checkpointed", "stored", "features", "losses"],
+    "cpu": ["clipped", "checkpointed", "stored", "features", "losses", "attribution"],
     "cuda": ["precisions", "clipped", "checkpointed", "stored"],
 }
-CPU_ONLY = ("features", "losses")
+CPU_ONLY = ("features", "losses", "attribution")

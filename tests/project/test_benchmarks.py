@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from benchmarks import __main__ as benchmark
-from benchmarks import cases, contest, language, publish, records, tables, tasks
+from benchmarks import attribution, cases, contest, language, publish, records, tables, tasks
 from benchmarks.clipping import CLIPPED
 from benchmarks.methods import STORED
 from benchmarks.records import Machine, Row
@@ -101,6 +101,13 @@ def test_opacus_runs_the_transformer(suite):
         suite, lambda: replace(tasks.TASKS["Transformer"](), size=2), names, "cpu"
     )
     assert not found.errors and len(found.steps) > 1
+
+
+def test_the_research_jobs_agree_with_their_other_way():
+    """Each checks that as it is prepared. The CNN's recipes are too slow for a test."""
+    for label, make in attribution.JOBS.items():
+        if "CNN" not in label:
+            assert len(make(size=4).steps) == 2
 
 
 def test_the_case_that_must_loop_does():

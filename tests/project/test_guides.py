@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from curvature import loop_covariances
 from per_sample import loop_gradients
-from reductions import assert_near
+from reductions import assert_near, flat
 from tiny_checkpoints import LINES, tiny_model, weights
 from torch.utils.data import DataLoader
 
@@ -175,6 +175,21 @@ def test_influence_is_that_of_the_whole_matrices(after):
     assert_near(page["influence"], influence, 1e-3)
     assert_near(page["kfac"], kfac, 1e-3)
     assert {each.shape for each in page["logra"].values()} == {(8, 4, 4)}
+
+
+def test_tokens_fisher_products_and_kernels(after):
+    page = after("attribution.md", "penalty")
+    model, batch, targets = page["model"], page["batch"], page["targets"]
+    assert_near(page["by_token"].sum(1), page["influence"][:8])
+    assert not page["by_token"][batch[1] == 0].any()
+    rows = loop_gradients(model, page["loss"], *batch)
+    rows = flat({name: rows[name] for name in targets})
+    products = flat({name: page["products"][name] for name in targets})
+    assert_near(products, flat(targets) @ rows.T @ rows / 8)
+    first = flat(loop_gradients(model, lambda *a: page["logits"](*a)[0, 0], *batch))
+    assert_near(page["ntk"][:, 0, :, 0], first @ first.T)
+    penalties = loop_gradients(page["field"], page["penalty"], page["points"])
+    assert_near(page["norms"], flat(penalties).norm(dim=1))
 
 
 def test_projections_estimate_the_exact_products(after):
