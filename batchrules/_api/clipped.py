@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from batchrules._api import bounds, scattered
 from batchrules._api.bounds import MaxNorm
 from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
-from batchrules._api.outputs import empty_aux
 from batchrules._api.runner import Runner, check_chunk_size, chunks
 from batchrules._isolation.model import Model
 from batchrules._plan.scheduler import Job
@@ -121,19 +120,21 @@ class ClippedGrad:
                     model, size = job.problem.model, job.problem.batch.size
                     owners, limits = bounds.groups_of(self._max_norm, model)
                     normalize = self._normalize * self.loss_scale
-                    clipper = Clipper(model.parameters, owners, limits, normalize, totals)
-                    groups = self._run(job, clipper, ids)
+                    groups = None if self._group_by is None else _groups(ids, self._group_by, size)
+                    sizes = size, size if groups is None else len(groups)
+                    clipper = Clipper(model.parameters, *sizes, owners, limits, normalize, totals)
+                    self._run(job, clipper, groups)
                 empty = clipper.layouts[0].zeros(0)
-                aux = empty_aux(self._runner, args, kwargs) if self._has_aux and not size else None
-                norms = clipper.norms.finish(empty).to(gradient.widest(clipper.layouts))
-                losses, aux = clipper.losses.finish(empty), clipper.aux.finish(aux)
+                aux = self._runner.empty_aux(args, kwargs) if self._has_aux and not size else None
+                norms = clipper.norms.first(empty).to(gradient.widest(clipper.layouts))
+                losses, aux = clipper.outputs.first(empty), clipper.outputs.aux(aux)
             return ClippedGradients(
                 sum=dict(zip(model.names, clipper.sum.finish())),
                 sensitivity=math.hypot(*limits),
                 norms=norms,
                 losses=losses,
                 aux=aux,
-                groups=groups,
+                groups=None if groups is None else list(groups),
                 parameters=dict(zip(model.names, (shards or model).parameters)),
             )
 
@@ -145,16 +146,12 @@ class ClippedGrad:
             )
         return None if group_by is None else kwargs.pop(group_by)
 
-    def _run(self, job: Job, clipper: Clipper, ids: object) -> list[int] | None:
-        """Returns the ids of the groups."""
+    def _run(self, job: Job, clipper: Clipper, groups: dict[int, list[int]] | None) -> None:
         size = job.problem.batch.size
-        if self._group_by is None:
-            for chunk in chunks(size, self._chunk_size):
-                job.run(chunk, clipper)
-            return None
-        groups = _groups(ids, self._group_by, size)
-        _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
-        return list(groups)
+        if groups is not None:
+            return _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
+        for chunk in chunks(size, self._chunk_size):
+            job.run(chunk, clipper)
 
 
 def clipped_grad(

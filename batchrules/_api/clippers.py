@@ -7,84 +7,81 @@ from typing import Any
 from torch import Tensor
 
 from batchrules._api.gathered import Gathered
-from batchrules._api.outputs import Column
+from batchrules._api.outputs import Columns, Outputs
 from batchrules._reductions import arithmetic, assembly, clipping, linear
 from batchrules._reductions.clipped_sum import ClippedSum, Totals
 from batchrules._reductions.gradient import Gradient
 from batchrules._step.batch import Rows
-from batchrules._step.streaming import Plan, Streaming, Transaction
+from batchrules._step.consumer import Consumer, Outlook, Transaction
+from batchrules._step.streaming import Stream
 
 Groups = Mapping[int, list[int]]  # The rows of each, by its place among the norms.
 
 
-class Clipper(Streaming):
-    """Clips each sample."""
+class Clipper(Consumer):
+    """Clips each sample. A batch has `size` rows, and `count` samples or groups."""
 
     def __init__(
         self,
         parameters: Sequence[Tensor],
+        size: int,
+        count: int,
         owners: list[int],
         limits: list[float],
         normalize: float,
         totals: Totals,
     ) -> None:
         super().__init__(parameters)
-        self.parameters = parameters
         self.sum = ClippedSum(self.layouts, owners, limits, normalize, totals)
-        self.norms, self.losses, self.aux = Column(), Column(), Column()
+        self.norms, self.outputs = Columns(count), Outputs(size)
 
-    def begin(self, rows: Rows, plan: Plan) -> Transaction:
-        return _Samples(self, rows, plan)
-
-    def note(self, rows: Rows, losses: Tensor, aux: Any) -> None:
-        self.losses.add(rows, losses)
-        self.aux.add(rows, aux)
+    def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
+        return _Samples(self, rows, outlook)
 
 
-class _Samples:
-    def __init__(self, clipper: Clipper, rows: Rows, plan: Plan) -> None:
-        self._clipper, self._rows, self._inner = (
-            clipper,
-            rows,
-            clipper.sum.begin(plan.narrow, plan.avoidable),
-        )
-        self.passes, self.take = self._inner.passes, self._inner.take
+class _Samples(Stream):
+    def __init__(self, clipper: Clipper, rows: Rows, outlook: Outlook) -> None:
+        super().__init__(clipper, rows, outlook)
+        self._clipper, self._inner = clipper, clipper.sum.begin(outlook.narrow, outlook.avoidable)
+        self.passes = self._inner.passes
 
-    def commit(self, losses: Tensor, aux: Any) -> None:
-        self._clipper.norms.add(self._rows, self._inner.commit())
-        self._clipper.note(self._rows, losses, aux)
+    def take(self, number: int, gradient: Gradient) -> None:
+        self._inner.take(number, gradient)
+
+    def conclude(self, losses: Tensor, aux: Any) -> None:
+        self._clipper.outputs.note(self.rows, losses, aux)
+        self._clipper.norms.add(self.rows, [self._inner.commit()])
 
 
 class WholeGroups(Gathered):
     """For the rows of some groups. A run of them all is clipped at once, and others are kept."""
 
     def __init__(self, clipper: Clipper, groups: Groups) -> None:
-        super().__init__(clipper.parameters)
+        super().__init__(clipper.parameters, clipper.outputs)
         self._clipper, self._groups = clipper, groups
 
-    def begin(self, rows: Rows, plan: Plan) -> Transaction:
+    def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
         if len(rows) < sum(map(len, self._groups.values())):
-            return super().begin(rows, plan)
-        return _Merging(self._clipper, self._groups, rows, rows, plan)
+            return super().begin(rows, outlook)
+        return _Merging(self._clipper, self._groups, rows, outlook)
 
     def close(self) -> None:
         if not self.rows:
             return
-        gradients, plan = self.finish(), Plan(self.narrow, {})
+        gradients = self.finish()
         with arithmetic.plain(*self.devices):
-            merging = _Merging(self._clipper, self._groups, self.rows, sorted(self.rows), plan)
+            merging = _Merging(self._clipper, self._groups, self.rows, Outlook(self.narrow))
             for number in reversed(range(len(gradients))):
                 merging.take(number, gradients.pop())
-            merging.commit(self.losses.finish(), self.aux.finish())
+            merging.clip()
 
 
-class _Merging:
+class _Merging(Stream):
     """Groups of one size are summed and clipped together."""
 
-    def __init__(
-        self, clipper: Clipper, groups: Groups, rows: Rows, output_rows: Rows, plan: Plan
-    ) -> None:
-        self._clipper, self._output_rows = clipper, output_rows
+    def __init__(self, clipper: Clipper, groups: Groups, rows: Rows, outlook: Outlook) -> None:
+        super().__init__(clipper, rows, outlook)
+        self._clipper = clipper
         place, length = {row: i for i, row in enumerate(rows)}, lambda key: len(groups[key])
         self._kinds = []
         for count, alike in itertools.groupby(sorted(groups, key=length), length):
@@ -94,22 +91,24 @@ class _Merging:
             chosen: Tensor | slice = slice(members[0], members[-1] + 1)
             if not in_a_run:
                 chosen = arithmetic.upload(members, clipper.layouts[0].device)
-            self._kinds.append(
-                (count, numbers, chosen, clipper.sum.begin(plan.narrow, plan.avoidable))
-            )
+            inner = clipper.sum.begin(outlook.narrow, outlook.avoidable)
+            self._kinds.append((count, numbers, chosen, inner))
         self.passes = self._kinds[0][-1].passes
 
     def take(self, number: int, gradient: Gradient) -> None:
         for count, _, chosen, inner in self._kinds:
             inner.take(number, assembly.summed(gradient.of(chosen), count))
 
-    def commit(self, losses: Tensor, aux: Any) -> None:
+    def clip(self) -> None:
         for _, numbers, _, inner in self._kinds:
-            self._clipper.norms.add(numbers, inner.commit())
-        self._clipper.note(self._output_rows, losses, aux)
+            self._clipper.norms.add(numbers, [inner.commit()])
+
+    def conclude(self, losses: Tensor, aux: Any) -> None:
+        self._clipper.outputs.note(self.rows, losses, aux)
+        self.clip()
 
 
-class LargeGroup(Streaming):
+class LargeGroup(Consumer):
     """Its gradient is summed chunk by chunk, and so formed once."""
 
     def __init__(self, clipper: Clipper, number: int) -> None:
@@ -118,28 +117,27 @@ class LargeGroup(Streaming):
         self.sums: clipping.Sums = {}
         self.narrow = False
 
-    def begin(self, rows: Rows, plan: Plan) -> Transaction:
-        return _Summing(self, rows, plan)
+    def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
+        return _Summing(self, rows, outlook)
 
     def close(self) -> None:
         with arithmetic.plain(*self.devices):
             inner = self.clipper.sum.begin(self.narrow, {})
             for i, layout in enumerate(self.layouts):
                 inner.take(i, Gradient(layout, 1, self.sums.pop(i)[None]))
-            self.clipper.norms.add([self._number], inner.commit())
+            self.clipper.norms.add([self._number], [inner.commit()])
 
 
-class _Summing:
-    passes = 1
-
-    def __init__(self, group: LargeGroup, rows: Rows, plan: Plan) -> None:
-        self._group, self._rows, self._plan = group, rows, plan
+class _Summing(Stream):
+    def __init__(self, group: LargeGroup, rows: Rows, outlook: Outlook) -> None:
+        super().__init__(group, rows, outlook)
+        self._group = group
         self._sums: clipping.Sums = {}
 
     def take(self, number: int, gradient: Gradient) -> None:
         self._sums[number] = linear.weighted_sum(gradient, None)
 
-    def commit(self, losses: Tensor, aux: Any) -> None:
+    def conclude(self, losses: Tensor, aux: Any) -> None:
+        self._group.clipper.outputs.note(self.rows, losses, aux)
         clipping.add(self._group.sums, self._sums)
-        self._group.narrow |= self._plan.narrow
-        self._group.clipper.note(self._rows, losses, aux)
+        self._group.narrow |= self.outlook.narrow

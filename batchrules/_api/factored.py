@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from batchrules._api.gathered import Gathered
 from batchrules._api.lazy import LazyGradients
 from batchrules._api.outline import Outline
-from batchrules._api.outputs import empty_aux
+from batchrules._api.outputs import Outputs
 from batchrules._api.runner import Runner
 from batchrules._compat import _torch
 from batchrules._reductions.gradient import Gradient
@@ -63,19 +63,19 @@ def _function_of_a_batch(
         with runner.on_all_ranks():
             with runner.job(args, kwargs) as job:
                 state, batch = job.problem.model, job.problem.batch
-                gathered = Gathered(state.parameters, keep_factors)
+                gathered = Gathered(state.parameters, Outputs(batch.size), keep_factors)
                 job.run(range(batch.size), gathered)
                 named = _apart_from(job.problem, gathered.finish())
                 if (names := tuple(state.names)) not in outlines:
                     outlines[names] = Outline.of(state)
-            aux = empty_aux(runner, args, kwargs) if has_aux and not batch.size else None
-            losses = gathered.losses.finish(gathered.layouts[0].zeros(0)).flatten()
-            count = gathered.outputs
+            aux = runner.empty_aux(args, kwargs) if has_aux and not batch.size else None
+            losses = gathered.outputs.first(gathered.layouts[0].zeros(0)).flatten()
+            count = gathered.count
             rows = [sample * count + k for sample in gathered.rows for k in range(count)]
             outline = outlines[names]._replace(
                 keeps_factors=keep_factors, looped=gathered.looped, outputs=count
             )
-            return LazyGradients(named, rows, losses, gathered.aux.finish(aux), outline)
+            return LazyGradients(named, rows, losses, gathered.outputs.aux(aux), outline)
 
     return gradients_of
 

@@ -7,26 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._api.outputs import Column
+from batchrules._api.outputs import Outputs
 from batchrules._reductions import arithmetic, assembly, repeats
 from batchrules._reductions.gradient import Gradient, as_shared, is_shared
 from batchrules._step.batch import Rows
+from batchrules._step.consumer import Consumer, Outlook, Transaction
 from batchrules._step.problem import LossError
-from batchrules._step.streaming import Plan, Streaming, Transaction
+from batchrules._step.streaming import Stream
 
 
-class Gathered(Streaming):
-    def __init__(self, parameters: Sequence[Tensor], keeps_factors: bool = False) -> None:
+class Gathered(Consumer):
+    def __init__(
+        self, parameters: Sequence[Tensor], outputs: Outputs, keeps_factors: bool = False
+    ) -> None:
         super().__init__(parameters)
-        self.keeps_factors = keeps_factors
+        self.outputs, self.keeps_factors = outputs, keeps_factors
         self.parts: list[dict[int, Gradient]] = []
         self.rows: list[int] = []  # In the order of the gradients.
-        self.losses, self.aux = Column(), Column()
         self.narrow = self.looped = False
-        self.outputs = 1  # The rows of each sample.
+        self.count = 1  # The rows of each sample.
 
-    def begin(self, rows: Rows, plan: Plan) -> Transaction:
-        return _Keeping(self, rows, plan)
+    def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
+        return _Keeping(self, rows, outlook)
 
     def finish(self) -> list[Gradient]:
         if not self.rows:
@@ -36,7 +38,7 @@ class Gathered(Streaming):
             if len(self.parts) == 1:
                 return [self.parts[0].pop(i) for i in numbers]
             columns = ([repeats.spread(part.pop(i)) for part in self.parts] for i in numbers)
-            return [repeats.compact(self._joined(parts), self.outputs) for parts in columns]
+            return [repeats.compact(self._joined(parts), self.count) for parts in columns]
 
     def _joined(self, parts: list[Gradient]) -> Gradient:
         """Factors that are to be kept survive a penalty that all parts have in common."""
@@ -49,27 +51,25 @@ class Gathered(Streaming):
         return assembly.concatenate(parts)
 
 
-class _Keeping:
-    passes = 1
-
-    def __init__(self, gathered: Gathered, rows: Rows, plan: Plan) -> None:
-        self._gathered, self._rows, self._plan = gathered, rows, plan
+class _Keeping(Stream):
+    def __init__(self, gathered: Gathered, rows: Rows, outlook: Outlook) -> None:
+        super().__init__(gathered, rows, outlook)
+        self._gathered = gathered
         self._gradients: dict[int, Gradient] = {}
 
     def take(self, number: int, gradient: Gradient) -> None:
-        self._gradients[number] = repeats.compact(gradient, self._plan.outputs)
+        self._gradients[number] = repeats.compact(gradient, self.outlook.outputs)
 
-    def commit(self, losses: Tensor, aux: Any) -> None:
-        gathered = self._gathered
-        if gathered.parts and gathered.outputs != self._plan.outputs:
+    def conclude(self, losses: Tensor, aux: Any) -> None:
+        gathered, outlook = self._gathered, self.outlook
+        if gathered.parts and gathered.count != outlook.outputs:
             raise LossError(
                 "lazy_jacobian: the function must return equally many numbers for all samples, "
-                f"not {gathered.outputs} and {self._plan.outputs}"
+                f"not {gathered.count} and {outlook.outputs}"
             )
-        gathered.outputs = self._plan.outputs
+        gathered.outputs.note(self.rows, losses, aux)
+        gathered.count = outlook.outputs
         gathered.parts.append(self._gradients)
-        gathered.rows += self._rows
-        gathered.narrow |= self._plan.narrow
-        gathered.looped |= self._plan.looped
-        gathered.losses.add(self._rows, losses)
-        gathered.aux.add(self._rows, aux)
+        gathered.rows += self.rows
+        gathered.narrow |= outlook.narrow
+        gathered.looped |= outlook.looped

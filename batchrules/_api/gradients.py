@@ -5,7 +5,6 @@ from typing import Any, Literal, overload
 
 from torch import Tensor, nn
 
-from batchrules._api.outputs import empty_aux
 from batchrules._api.runner import Runner, check_chunk_size, chunks
 from batchrules._api.stored import Stored
 
@@ -78,9 +77,9 @@ def per_sample_grad(
                 stored = Stored(state.parameters, size)
                 for rows in chunks(size, chunk_size):
                     job.run(rows, stored)
-                gradients, losses, aux = stored.finish()
-            if has_aux and size == 0:
-                aux = empty_aux(runner, args, kwargs)
+                gradients = stored.finish()
+            losses = stored.outputs.first(state.parameters[0].real.new_empty(0))
+            aux = runner.empty_aux(args, kwargs) if has_aux and not size else stored.outputs.aux()
         results = [dict(zip(state.names, gradients)), *[losses] * return_losses, *[aux] * has_aux]
         return tuple(results) if len(results) > 1 else results[0]
 

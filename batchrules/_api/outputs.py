@@ -1,62 +1,77 @@
-"""What a call returns for each sample beside its gradient: the loss and the aux."""
+"""Collects what a call returns for each sample, from runs that finish in any order."""
 
-from contextlib import suppress
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._api.runner import Runner
 from batchrules._compat._torch import pytree
-from batchrules._fallback.loop import Loop
-from batchrules._isolation.random_state import PythonRandomState
 from batchrules._reductions import arithmetic
 from batchrules._step.batch import Rows
 from batchrules._step.problem import LossError
 
 
-class Column:
-    """Tensors with a row for each of some places, which arrive in any order."""
+class Columns:
+    """Tensors of `size` rows. Those that come whole are kept, and pieces are written into place."""
 
-    def __init__(self) -> None:
-        self.places: list[int] = []
-        self._values: list[Any] = []
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.tensors: list[Tensor | None] = []
 
-    def add(self, places: Rows, values: Any) -> None:
-        self.places += places
-        self._values.append(values)
+    def add(self, rows: Rows, pieces: list[Tensor | None]) -> None:
+        """The rows rise, and None stands for zeros. The list shrinks as the result grows."""
+        is_first = not self.tensors
+        if is_first and len(rows) == self._size:
+            self.tensors = pieces
+            return
+        self.tensors = self.tensors or [None] * len(pieces)
+        places = functools.cache(functools.partial(arithmetic.upload, rows))
+        for i, whole in enumerate(self.tensors):
+            piece, pieces[i] = pieces[i], None
+            if piece is not None and whole is None:
+                make = piece.new_empty if is_first else piece.new_zeros
+                whole = make(self._size, *piece.shape[1:])
+            elif piece is not None and whole is not None and piece.dtype != whole.dtype:
+                whole = whole.to(torch.promote_types(whole.dtype, piece.dtype))
+            if whole is not None:
+                _write(whole, rows, places, piece)
+            self.tensors[i] = whole
 
-    def finish(self, empty: Any = None) -> Any:
-        """By rising place."""
-        if not self._values:
-            return empty
-        if len(self._values) == 1 and self.places == sorted(self.places):
-            return self._values[0]
-        columns, structures = zip(*map(pytree.tree_flatten, self._values))
-        if any(structure != structures[0] for structure in structures):
+    def first(self, empty: Tensor) -> Tensor:
+        """The first tensor, or `empty` if no rows have come."""
+        return empty if not self.tensors or self.tensors[0] is None else self.tensors[0]
+
+
+def _write(
+    whole: Tensor, rows: Rows, places: Callable[[torch.device], Tensor], values: Tensor | None
+) -> None:
+    if rows[-1] - rows[0] + 1 == len(rows):
+        whole[rows[0] : rows[-1] + 1] = 0 if values is None else values
+    elif values is None:
+        whole.index_fill_(0, places(whole.device), 0)
+    else:
+        whole.index_copy_(0, places(whole.device), values.to(whole))
+
+
+class Outputs(Columns):
+    """The losses, and then the tensors of the aux."""
+
+    _structure: Any = None
+    _shapes: list[list[int] | None]
+
+    def note(self, rows: Rows, losses: Tensor, aux: Any) -> None:
+        leaves, structure = ([], None) if aux is None else pytree.tree_flatten(aux)
+        shapes = [None if leaf is None else list(leaf.shape[1:]) for leaf in leaves]
+        if not self.tensors:
+            self._structure, self._shapes = structure, shapes
+        elif structure != self._structure:
             raise LossError("aux must have one structure for all samples")
-        return structures[0].unflatten([self._joined(column) for column in zip(*columns)])
+        for a, b in zip(self._shapes, shapes):
+            if a != b:
+                raise LossError(f"aux must have one shape for all samples, not {a} and {b}")
+        self.add(rows, [losses, *leaves])
 
-    def _joined(self, pieces: tuple[Tensor | None, ...]) -> Tensor | None:
-        shapes = {None if piece is None else tuple(piece.shape[1:]) for piece in pieces}
-        if len(shapes) > 1:
-            found = " and ".join(sorted(str(shape and list(shape)) for shape in shapes))
-            raise LossError(f"aux must have one shape for all samples, not {found}")
-        if pieces[0] is None:
-            return None
-        values = torch.cat([piece for piece in pieces if piece is not None])
-        if self.places == sorted(self.places):
-            return values
-        order = sorted(range(len(self.places)), key=self.places.__getitem__)
-        return values[arithmetic.upload(order, values.device)]
-
-
-def empty_aux(runner: Runner, args: Any, kwargs: Any) -> Any:
-    """That of an empty batch. Its shapes are read off a sample of zeros, or else it is None."""
-    with runner.prepared(args, kwargs) as (problem, snapshot), suppress(Exception):
-        zeros = [tensor.new_zeros(1, *tensor.shape[1:]) for tensor in problem.batch.tensors]
-        problem = problem._replace(batch=problem.batch.of(zeros), may_write_parameters=False)
-        with PythonRandomState(problem.loss).forked():
-            aux = Loop(problem, snapshot).run(0, problem.evaluate)[1]
-        return pytree.tree_map_only(Tensor, lambda t: t.new_empty(0, *t.shape), aux)
-    return None
+    def aux(self, empty: Any = None) -> Any:
+        return empty if self._structure is None else self._structure.unflatten(self.tensors[1:])

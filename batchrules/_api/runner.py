@@ -2,15 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Integral
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from batchrules._compat._torch import pytree
+from batchrules._fallback.loop import Loop
 from batchrules._isolation import interrupts, turns
 from batchrules._isolation.model import Model
+from batchrules._isolation.random_state import PythonRandomState
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import notices
 from batchrules._plan.scheduler import Job, Scheduler
@@ -108,6 +111,16 @@ class Runner:
             text = f" runs a loop over samples, which is slow: {why}"
             self._warn(why, f"{text}\nbatchrules.diagnose lists every obstacle.")
             self._warned.update(new)
+
+    def empty_aux(self, args: Any, kwargs: Any) -> Any:
+        """That of an empty batch. Its shapes are read off a sample of zeros, or else it is None."""
+        with self.prepared(args, kwargs) as (problem, snapshot), suppress(Exception):
+            zeros = [tensor.new_zeros(1, *tensor.shape[1:]) for tensor in problem.batch.tensors]
+            problem = problem._replace(batch=problem.batch.of(zeros), may_write_parameters=False)
+            with PythonRandomState(problem.loss).forked():
+                aux = Loop(problem, snapshot).run(0, problem.evaluate)[1]
+            return pytree.tree_map_only(Tensor, lambda t: t.new_empty(0, *t.shape), aux)
+        return None
 
     def _warn(self, key: str, text: str) -> None:
         if key not in self._warned:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from batchrules._api.gathered import Gathered
+from batchrules._api.outputs import Outputs
 from batchrules._api.runner import Runner
 from batchrules._api.stored import Stored
 from batchrules._diagnose import coupling
@@ -111,7 +112,7 @@ def _gradients(
     job = scheduler.start(problem, snapshot)
     job.run(range(problem.batch.size), stored)
     job.expect_parameters()
-    return stored.finish()[0], noise.was_drawn() or python.state() != before
+    return stored.finish(), noise.was_drawn() or python.state() != before
 
 
 def _difference(problem: Problem, snapshot: Snapshot, actual: list[Tensor]) -> tuple[float, float]:
@@ -132,7 +133,7 @@ def _held_densely(
     problem: Problem, snapshot: Snapshot, scheduler: Scheduler, size: int
 ) -> dict[str, int]:
     model = problem.model
-    gathered = Gathered(model.parameters)
+    gathered = Gathered(model.parameters, Outputs(problem.batch.size))
     scheduler.start(problem, snapshot).run(range(problem.batch.size), gathered)
     return {
         name: parameter.nbytes * (1 if is_shared(gradient.dense) else size)

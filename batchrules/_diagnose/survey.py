@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from batchrules._api.stored import Stored
 from batchrules._compat import _torch
 from batchrules._diagnose.report import Obstacle
 from batchrules._fallback.loop import Loop
@@ -209,7 +210,7 @@ class Survey(TorchFunctionMode):
                 torch.enable_grad(),
                 _outside_checkpoints(),
             ):
-                run.part(range(2))
+                run.part(range(2), vectorised.Target(Stored(problem.model.parameters, 2)))
         except Exception as error:
             return _Trial(causes.first_line(error), [])
         if run.notes.operators:

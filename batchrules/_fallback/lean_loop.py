@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from batchrules._isolation.watch import unwatched
 from batchrules._reductions import arithmetic
 from batchrules._sharding import shards
 from batchrules._step.batch import Rows
-from batchrules._step.problem import Part, Problem
-from batchrules._step.streaming import Plan, Stream, Streaming
+from batchrules._step.consumer import Consumer, Outlook, Part
+from batchrules._step.problem import Problem
+from batchrules._step.streaming import Stream
 
 
 def kind_for(problem: Problem) -> type[Loop]:
@@ -43,11 +44,11 @@ class LeanLoop(Loop):
         self._backward(loss, lambda i, gradient: digests.__setitem__(i, self.comparable(gradient)))
         return Sample(digests, loss.detach(), aux)
 
-    def parts(self, rows: Rows, consumer: Any = None) -> Iterator[tuple[Rows, Part]]:
+    def parts(self, rows: Rows, consumer: Consumer) -> Iterator[tuple[Rows, Part]]:
         for row in rows:
             yield [row], self._streamed(row, consumer)
 
-    def _streamed(self, row: int, consumer: Streaming) -> Part:
+    def _streamed(self, row: int, consumer: Consumer) -> Part:
         """A second pass repeats the forward too, as a backward pass may overwrite its inputs."""
         problem, streams = self._problem, list[Stream]()
         avoidable = {i: layout.nbytes for i, layout in enumerate(consumer.layouts)}
@@ -55,9 +56,9 @@ class LeanLoop(Loop):
         def one_pass(sample: list[Tensor], is_first: bool) -> Sample:
             loss, aux = problem.evaluate(sample)
             if is_first:
-                plan = Plan(self.watch.so_far().narrow, avoidable)
+                outlook = Outlook(self.watch.so_far().narrow, avoidable)
                 with unwatched():
-                    streams[:] = [Stream(consumer, [row], plan)]
+                    streams[:] = [cast(Stream, consumer.begin([row], outlook))]
             stream = streams.pop()  # A second pass that is cut short cannot start again.
             self._backward(loss, lambda i, gradient: stream.finish(i, gradient[None]))
             with unwatched():
@@ -74,8 +75,7 @@ class LeanLoop(Loop):
             for generator, state in self.watch.generators.values():
                 generator.set_state(state)
             self.run(row, partial(one_pass, is_first=False))
-        _, losses, aux, _ = self.stack([sample])
-        return Part([], losses, aux, streams[0])
+        return Part(streams[0], *self._outputs([sample]))
 
     def _backward(self, loss: Tensor, take: Callable[[int, Tensor], None]) -> None:
         """Hands over each parameter's gradient as soon as it is complete, and keeps none."""

@@ -16,7 +16,8 @@ from batchrules._isolation.snapshot import Snapshot
 from batchrules._isolation.watch import NOTED, OWN, REFUSED, Watch
 from batchrules._step import jacobian
 from batchrules._step.batch import Rows, select
-from batchrules._step.problem import Part, Problem, parameter_write
+from batchrules._step.consumer import Consumer, Outlook, Part
+from batchrules._step.problem import Problem, parameter_write
 
 _PART_BYTES = 2**24  # Small gradients are handed on together.
 _NOTHING = nullcontext()
@@ -68,21 +69,31 @@ class Loop:
         self._roles = (NOTED if self._problem.may_write_parameters else REFUSED) * count
         self._roles += "".join(NOTED if name in names else REFUSED for name in state)
 
-    def parts(self, rows: Rows, consumer: Any = None) -> Iterator[tuple[Rows, Part]]:
+    def parts(self, rows: Rows, consumer: Consumer) -> Iterator[tuple[Rows, Part]]:
         size = sum(parameter.nbytes for parameter in self._trainable)
         step = 1 if self._problem.jacobian else max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
-            yield some, self.stack([self.run(row, self._differentiate) for row in some])
+            yield some, self.part(some, [self.sample(row) for row in some], consumer)
 
-    def stack(self, samples: list[Sample]) -> Part:
+    def part(self, rows: Rows, samples: list[Sample], consumer: Consumer) -> Part:
         columns = zip(self._trainable, zip(*(sample.gradients for sample in samples)))
         gradients = [_stacked(parameter, column) for parameter, column in columns]
+        if self._problem.jacobian:  # One sample's [1, K, *shape] are K rows.
+            gradients = [each if each is None else each[0] for each in gradients]
+        outlook = Outlook(self.watch.seen.narrow, looped=True, outputs=samples[0].loss.numel())
+        outputs, transaction = self._outputs(samples), consumer.begin(rows, outlook)
+        samples.clear()
+        transaction.end_pass(gradients)
+        return Part(transaction, *outputs)
+
+    def _outputs(self, samples: list[Sample]) -> tuple[Tensor, Any]:
+        """The losses and the aux, stacked."""
         losses = self._problem.alias(torch.stack([sample.loss for sample in samples]))
         if not self._problem.has_aux:
-            return Part(gradients, losses)
+            return losses, None
         join = lambda *rows: None if rows[0] is None else self._problem.alias(torch.stack(rows))
-        return Part(gradients, losses, _torch.pytree.tree_map(join, *(s.aux for s in samples)))
+        return losses, _torch.pytree.tree_map(join, *(sample.aux for sample in samples))
 
     def sample(self, row: int) -> Sample:
         return self.run(row, self._differentiate)

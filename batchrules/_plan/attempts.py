@@ -13,7 +13,8 @@ from batchrules._plan import causes
 from batchrules._plan.causes import Failure
 from batchrules._step import vectorised
 from batchrules._step.batch import Rows
-from batchrules._step.problem import LossError, ParameterWrite, Part, Problem
+from batchrules._step.consumer import Part
+from batchrules._step.problem import LossError, ParameterWrite, Problem
 from batchrules._step.workarounds.aids import Aids, Notes
 from batchrules._step.workarounds.branches import Branches, Disagreement
 
@@ -41,14 +42,14 @@ class Attempts:
         snapshot: Snapshot,
         rows: Rows,
         branches: Branches,
-        target: vectorised.Target | None,
+        target: vectorised.Target,
     ) -> tuple[Outcome, Notes]:
         needs = self.needs
         if self._exhausted:  # The next samples tend to fail as well, and need not climb again.
             needs = replace(self._exhausted, state=self._exhausted.state | needs.state)
         self._exhausted = None
 
-        def one_run(target: vectorised.Target | None) -> tuple[Outcome, Notes]:
+        def one_run(target: vectorised.Target) -> tuple[Outcome, Notes]:
             branches.taken.clear()
             kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
             run = vectorised.Run(problem, needs, branches, kept)
@@ -62,11 +63,11 @@ class Attempts:
         def once() -> tuple[Outcome, Notes]:
             noise = TorchRandomState() if needs.new_graphs else None
             outcome, notes = one_run(target)
-            stream = outcome.stream if isinstance(outcome, Part) else None
-            if not (noise and target and stream and stream.passes_left):
+            begun = outcome.transaction if isinstance(outcome, Part) else None
+            if not (noise and begun and begun.passes_done < begun.passes):
                 return outcome, notes
             noise.rewind()
-            return one_run(target._replace(stream=stream))
+            return one_run(target._replace(begun=begun))
 
         while True:
             outcome, notes = once()
@@ -88,7 +89,7 @@ class Attempts:
         run: vectorised.Run,
         rows: Rows,
         branches: Branches,
-        target: vectorised.Target | None,
+        target: vectorised.Target,
     ) -> Outcome:
         try:
             with switch.strict() if self._strict else nullcontext():

@@ -15,7 +15,8 @@ from batchrules._plan import trials
 from batchrules._plan.trials import SEED, Trials, Values, distances
 from batchrules._sharding import shards
 from batchrules._step.batch import Rows
-from batchrules._step.problem import Part, Problem
+from batchrules._step.consumer import Part
+from batchrules._step.problem import Problem
 
 PYTHON_NOISE = "It draws from random or numpy.random. Draw with PyTorch instead."
 _SEEDED = "It seeds a generator, so that every sample draws the same numbers. Draw them beforehand."
@@ -93,10 +94,10 @@ class Check(Trials):
             self._reference = ()
             with self._repeated():
                 self._reference = trials.values(self.loop.sample(self._row))
-        if self._tape or (gradients := part.gradients_of(place)) is None:
+        if self._tape or (gradients := part.transaction.gradients_of(place)) is None:
             with self._repeated():
                 again = alone(self._row)
-            if again is None or (gradients := again.gradients_of(0)) is None:
+            if again is None or (gradients := again.transaction.gradients_of(0)) is None:
                 return None
             part, place = again, 0
         ours = itertools.chain([part.losses[place]], map(self.loop.comparable, gradients))

@@ -18,8 +18,8 @@ from batchrules._plan.causes import IN_THE_MODEL, Failure, Place
 from batchrules._plan.check import PYTHON_NOISE, Check
 from batchrules._plan.probe import CARRIES, Probe
 from batchrules._step.batch import Rows
-from batchrules._step.problem import Consumer, LossError, ParameterWrite, Part, Problem
-from batchrules._step.streaming import Plan, Stream, Streaming
+from batchrules._step.consumer import Consumer, Part
+from batchrules._step.problem import LossError, ParameterWrite, Problem
 from batchrules._step.vectorised import Target
 from batchrules._step.workarounds.aids import Notes
 from batchrules._step.workarounds.branches import Branches
@@ -122,9 +122,8 @@ class Job:
             raise RuntimeError(f"{self.problem.name}: {CARRIES}")
 
     def _try(self, rows: Rows, branches: Branches) -> tuple[Outcome, Notes]:
-        attempts, consumer, target = self._memory.attempts, self._consumer, None
-        if isinstance(consumer, Streaming):
-            target = Target(consumer, lambda: self._is_unchecked(tuple(branches.taken)))
+        attempts = self._memory.attempts
+        target = Target(self._consumer, lambda: self._is_unchecked(tuple(branches.taken)))
         known = attempts.needs.state
         outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, target)
         self._scheduler.undone |= attempts.needs.state - known
@@ -215,23 +214,14 @@ class Job:
         outcome = self._try([row], Branches())[0]
         return outcome if isinstance(outcome, Part) else None
 
-    def _add(self, rows: Rows, part: Part, narrow: bool = False) -> None:
-        consumer, stream = self._consumer, part.stream
+    def _add(self, rows: Rows, part: Part) -> None:
+        transaction = part.transaction
         self._added += len(rows)
         self._memory.has_run = True
-        self._uses_parameters |= any(each is not None for each in part.gradients)
-        if not isinstance(consumer, Streaming):
-            return consumer.add(rows, part)
-        if stream is None:  # From the loop.
-            if self.problem.jacobian:  # One sample's [1, K, *shape] are K rows.
-                part.gradients[:] = [each if each is None else each[0] for each in part.gradients]
-            stream = Stream(consumer, rows, Plan(narrow, {}, True, part.losses[0].numel()))
-            stream.end_pass(part.gradients)
-        else:
-            sizes = stream.dense_bytes, stream.factor_bytes
-            self._scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
-        self._uses_parameters |= stream.uses_parameters
-        stream.commit(part.losses, part.aux)
+        self._uses_parameters |= transaction.uses_parameters
+        sizes = transaction.dense_bytes, transaction.factor_bytes
+        self._scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
+        transaction.commit(part.losses, part.aux)
 
     def _distrust(self, reason: str) -> None:
         """For good. Noise that samples would share is no reason to leave vmap, or to be strict."""
@@ -243,7 +233,7 @@ class Job:
 
     def _alone(self, rows: Rows) -> None:
         """One at a time. Ordinary autograd is the quicker way, but it gives no factors."""
-        memory, may_loop = self._memory, not isinstance(self._consumer, Streaming)
+        memory, may_loop = self._memory, not self._consumer.takes_factors
         for done, row in enumerate(rows):
             if memory.route is Route.LOOP or may_loop:
                 return self._loop(rows[done:], memory.cause)
@@ -257,7 +247,7 @@ class Job:
         kind = lean_loop.kind_for(self.problem)
         loop = kind(self.problem, self._snapshot, self._memory.attempts.needs.state)
         for some, part in loop.parts(rows, self._consumer):
-            self._add(some, part, loop.watch.seen.narrow)
+            self._add(some, part)
         self._learn_from(loop)
         if failure:
             self._report(failure.cause(loop.functions), failure.place)
@@ -318,7 +308,7 @@ class Job:
         loop.copy_all()
         for done, row in enumerate(rows, 1):
             before = {parameter: parameter.detach().clone() for parameter in loop.changed}
-            self._add([row], loop.stack([loop.sample(row)]), loop.watch.seen.narrow)
+            self._add([row], loop.part([row], [loop.sample(row)], self._consumer))
             self._learn_from(loop)
             if all(p in before and torch.allclose(p, before[p]) for p in loop.changed):
                 return rows[done:]

@@ -19,13 +19,13 @@ from batchrules._reductions.experts import Experts
 from batchrules._reductions.gradient import Layout, is_shared
 from batchrules._reductions.head import Head
 from batchrules._reductions.terms import LEFT, RIGHT, Convolution, Lookup, Outer, Term
-from batchrules._step.streaming import Plan
+from batchrules._step.consumer import Outlook
 
 _MEAN, _MAX = 1, 2  # The modes of a bag.
 _local = threading.local()
 
 
-def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Plan, bool]:
+def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Outlook, bool]:
     """Before the last backward pass alone, so that one inside the loss gets whole gradients.
 
     Also tells whether some parameter has other uses beside one that gives factors.
@@ -42,7 +42,7 @@ def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Plan, b
         if count and not (model.frozen and 2 * min(rows, columns) <= width):
             held = size * min(count * (rows + columns), rows * columns)
             avoidable[i] = held * (2 if narrow else layout.wide.itemsize)
-    return Plan(narrow, avoidable), mixed
+    return Outlook(narrow, avoidable), mixed
 
 
 class Receiver(Protocol):

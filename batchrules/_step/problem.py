@@ -1,14 +1,13 @@
-"""What is asked: a model, a loss and a batch. And the form in which the answer comes."""
+"""What is asked: a model, a loss and a batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from batchrules._compat._torch import pytree
 from batchrules._isolation.model import Model
-from batchrules._step.batch import Batch, Rows
-from batchrules._step.streaming import Stream, Streaming
+from batchrules._step.batch import Batch
 
 
 class LossError(ValueError):
@@ -73,31 +72,6 @@ class Problem(NamedTuple):
             f"{self.name}: the function must return a tensor of one or more floating-point "
             f"numbers, but it returns {found}"
         )
-
-
-class Part(NamedTuple):
-    """The outcome for some samples. Every tensor has one row for each."""
-
-    gradients: list[Tensor | None]  # Empty if they have gone into the stream.
-    losses: Tensor
-    aux: Any = None
-    stream: Stream | None = None
-
-    def gradients_of(self, place: int) -> Iterator[Tensor | None] | None:
-        """One sample's, if they are still at hand."""
-        if not self.stream:
-            return (None if each is None else each[place] for each in self.gradients)
-        if (last := self.stream.last) is None or place != len(self.losses) - 1:
-            return None
-        return (last[i].of_one_sample() for i in range(len(last)))
-
-
-class Storing(Protocol):
-    def add(self, rows: Rows, part: Part) -> None: ...
-
-
-# Either gets each sample exactly once, and nothing from a run that was discarded.
-Consumer = Storing | Streaming
 
 
 class ParameterWrite(RuntimeError):

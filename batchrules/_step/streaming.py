@@ -1,73 +1,39 @@
-"""How a consumer of factored gradients gets them: one parameter at a time, in a transaction."""
+"""The transaction of a consumer that takes factors, which come one parameter at a time."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from batchrules._compat import _torch
 from batchrules._reductions import arithmetic, assembly
-from batchrules._reductions.gradient import Gradient, Layout, as_shared, is_shared
+from batchrules._reductions.gradient import Gradient, as_shared, is_shared
 from batchrules._reductions.terms import Formed, Term
 from batchrules._step.batch import Rows
+from batchrules._step.consumer import Consumer, Outlook, Transaction
 
 
-class Plan(NamedTuple):
-    """What is known of a run before its backward pass."""
+class Stream(Transaction):
+    """It joins the uses of each parameter. A subclass says what becomes of the gradients."""
 
-    narrow: bool  # Whether it has met 16-bit numbers.
-    # By parameter: the bytes of its gradients that a plain step, by checkpointing, does not hold.
-    avoidable: Mapping[int, int]
-    looped: bool = False  # Then its gradients come densely.
-    outputs: int = 1  # A Jacobian has so many rows for each sample.
-
-
-class Transaction(Protocol):
-    """One that is dropped before `commit` leaves no trace in its consumer."""
-
-    passes: int  # How often it wants every parameter.
-
-    def take(self, number: int, gradient: Gradient) -> None:
-        """Once for each parameter in each pass, as soon as its last use has run."""
-
-    def commit(self, losses: Tensor, aux: Any) -> None: ...
-
-
-class Streaming(ABC):
-    """It gets each sample in exactly one transaction that commits."""
-
-    keeps_factors = False  # Even where a formed gradient would be smaller.
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.layouts = list(map(Layout.of, parameters))
-        self.devices = {layout.device.type for layout in self.layouts}
-
-    @abstractmethod
-    def begin(self, rows: Rows, plan: Plan) -> Transaction: ...
-
-
-class Stream:
-    """One run's gradients, on their way into a transaction. To abort that, drop this."""
-
-    def __init__(self, consumer: Streaming, rows: Rows, plan: Plan, checked: bool = False) -> None:
-        self._consumer, self._layouts, self.size = (
-            consumer,
-            consumer.layouts,
-            len(rows) * plan.outputs,
-        )
-        self._outputs = plan.outputs
-        self._transaction = consumer.begin(rows, plan)
-        self.passes = self.passes_left = self._transaction.passes
+    def __init__(self, consumer: Consumer, rows: Rows, outlook: Outlook) -> None:
+        self._consumer, self._layouts = consumer, consumer.layouts
+        self.rows, self.outlook, self.size = rows, outlook, len(rows) * outlook.outputs
         self._terms: defaultdict[int, assembly.Uses] = defaultdict(assembly.Uses)
         self._finished: set[int] = set()
         self._versions: list[tuple[Tensor, int]] = []
-        self.uses_parameters = False
-        self.dense_bytes: dict[int, int] = {}  # Of each gradient that came for every sample.
-        self.factor_bytes = 0  # Of all that came as factors, which a plain step has too.
-        # The last sample's gradients, if the run is to be checked against ordinary autograd.
-        self.last: dict[int, Gradient] | None = {} if checked else None
+        self.dense_bytes: dict[int, int] = {}
+        self._last: dict[int, Gradient] = {}  # The last sample's gradients, in a checked run.
+
+    @abstractmethod
+    def take(self, number: int, gradient: Gradient) -> None:
+        """Once for each parameter in each pass, as soon as its last use has run."""
+
+    @abstractmethod
+    def conclude(self, losses: Tensor, aux: Any) -> None:
+        """The work of `commit`."""
 
     def add(self, number: int, make: Callable[..., list[Term]], values: Sequence[Any]) -> None:
         """One use of a parameter. Tensors have a row for each sample, or one that they share."""
@@ -93,17 +59,17 @@ class Stream:
         layout, terms = self._layouts[number], self._terms.pop(number, ())
         self._finished.add(number)
         self.uses_parameters |= bool(terms) or dense is not None
-        if dense is not None and len(dense) > 1 and not is_shared(dense):
+        if dense is not None and len(dense) > 1 and not (is_shared(dense) or self.outlook.looped):
             self.dense_bytes[number] = dense.nbytes
         dense = None if dense is None else self._spread(layout.as_matrices(dense))
         if self._consumer.keeps_factors and terms and dense is not None and self.size == 1:
             dense = as_shared(dense, 1)  # Or a penalty would cost a lone sample its factors.
         gradient = assembly.assemble(layout, self.size, dense, terms, self._consumer.keeps_factors)
         del dense, terms
-        if self.last is not None and number not in self.last:
-            last = range(self.size - self._outputs, self.size)
-            self.last[number] = gradient.of(arithmetic.upload(last, layout.device))
-        self._transaction.take(number, gradient)
+        if self.outlook.checked and number not in self._last:
+            last = range(self.size - self.outlook.outputs, self.size)
+            self._last[number] = gradient.of(arithmetic.upload(last, layout.device))
+        self.take(number, gradient)
 
     def end_pass(self, dense: list[Tensor | None]) -> None:
         """Finishes the other parameters. It empties the list, so that each is freed in turn."""
@@ -113,13 +79,18 @@ class Stream:
                     self.finish(number, dense[number])
                 dense[number] = None
         self._finished.clear()
-        self.passes_left -= 1
+        self.passes_done += 1
+
+    def gradients_of(self, place: int) -> Iterator[Tensor | None] | None:
+        if not self.outlook.checked or place != len(self.rows) - 1:
+            return None
+        return (self._last[i].of_one_sample() for i in range(len(self._last)))
 
     def was_overwritten(self) -> bool:
         """Whether the backward pass has written to a factor after handing it over."""
         return any(_torch.version_of(witness) != version for witness, version in self._versions)
 
     def commit(self, losses: Tensor, aux: Any) -> None:
-        self.last = None
+        self._last = {}
         with arithmetic.plain(*self._consumer.devices):
-            self._transaction.commit(losses, aux)
+            self.conclude(losses, aux)

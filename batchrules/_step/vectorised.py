@@ -6,7 +6,7 @@ derivative, and forbids the saved-tensor hooks that activation checkpointing is 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,8 +19,9 @@ from batchrules._isolation.model import is_small
 from batchrules._isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
 from batchrules._step import factors, jacobian
 from batchrules._step.batch import Rows
-from batchrules._step.problem import Part, Problem, parameter_write
-from batchrules._step.streaming import Stream, Streaming
+from batchrules._step.consumer import Consumer, Outlook, Part, Transaction
+from batchrules._step.problem import Problem, parameter_write
+from batchrules._step.streaming import Stream
 from batchrules._step.workarounds import padding
 from batchrules._step.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids, Notes
 from batchrules._step.workarounds.branches import Branches, physical
@@ -48,9 +49,9 @@ def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
 
 
 class Target(NamedTuple):
-    consumer: Streaming
-    is_checked: Callable[[], bool]  # After the forward pass: whether this run will be.
-    stream: Stream | None = None  # Of an earlier run, whose consumer wants another pass.
+    consumer: Consumer
+    is_checked: Callable[[], bool] = bool  # After the forward pass: whether this run will be.
+    begun: Transaction | None = None  # That of an earlier run, if it wants another pass.
 
 
 class Run:
@@ -62,7 +63,7 @@ class Run:
         self._problem, self._needs, self._branches, self._kept = problem, needs, branches, kept
         self.notes, self.escapes = Notes(), Escapes()
 
-    def part(self, rows: Rows, target: Target | None = None) -> Part:
+    def part(self, rows: Rows, target: Target) -> Part:
         problem, model, size = self._problem, self._problem.model, len(rows)
         outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
         originals = [*model.parameters, *outside]
@@ -91,16 +92,23 @@ class Run:
             self._enter_aids(stack, sample[0], level)
             with interrupts.Allowed():
                 loss, aux = problem.evaluate(sample)
-                stream = target and self._streamed(loss, rows, level, target, watch)
-                found = [] if stream else self._gradients(loss, torch.ones_like(loss))
+                transaction: Transaction
+                if target.consumer.takes_factors:
+                    transaction = self._streamed(loss, rows, level, target, watch)
+                else:
+                    found = self._gradients(loss, torch.ones_like(loss))
 
         losses = _torch.unbatched(loss, level, size)
         _refuse_hidden_parameters(problem, weights, losses)
-        gradients = [None if g is None else _torch.unbatched(g, level, size) for g in found]
+        if not target.consumer.takes_factors:
+            transaction = target.consumer.begin(rows, Outlook())
+            transaction.end_pass(
+                [g if g is None else _torch.unbatched(g, level, size) for g in found]
+            )
         if aux is not None:
             stacked = lambda tensor: problem.alias(_torch.unbatched(tensor, level, size))
             aux = _torch.pytree.tree_map_only(Tensor, stacked, aux)
-        return Part(gradients, problem.alias(losses), aux, stream)
+        return Part(transaction, problem.alias(losses), aux)
 
     def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """Copies that the samples share, and copies with a row for each."""
@@ -152,11 +160,11 @@ class Run:
     def _streamed(
         self, loss: Tensor, rows: Rows, level: int, target: Target, watch: Watch
     ) -> Stream:
-        plan, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
-        if self._problem.jacobian:
-            plan = plan._replace(outputs=len(loss))
+        outlook, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
+        outputs = len(loss) if self._problem.jacobian else 1
+        outlook = outlook._replace(outputs=outputs, checked=target.is_checked())
         with unwatched():
-            stream = target.stream or Stream(target.consumer, rows, plan, target.is_checked())
+            stream = cast(Stream, target.begun or target.consumer.begin(rows, outlook))
         passes = 1 if self._needs.new_graphs else stream.passes
         self.notes.kept_graph = passes > 1
         if passes > 1 and any(map(_torch.function_of, graph_nodes(loss))):

@@ -13,7 +13,9 @@ from torch import nn
 
 from batchrules import per_sample_grad
 from batchrules._api.gathered import Gathered
+from batchrules._api.outputs import Outputs
 from batchrules._api.runner import Runner
+from batchrules._api.stored import Stored
 
 pytestmark = pytest.mark.any_device
 
@@ -129,12 +131,11 @@ def test_a_random_branch_keeps_its_odds_in_a_first_call():
     assert 0.15 < taken.mean() < 0.26
 
 
-class Ledger:
-    def __init__(self):
-        self.rows = []
+class Ledger(Outputs):
+    rows = ()
 
-    def add(self, rows, part):
-        self.rows += rows
+    def note(self, rows, losses, aux):
+        self.rows = [*self.rows, *rows]
 
 
 FACTORS = {
@@ -155,8 +156,10 @@ def test_the_consumer_gets_each_sample_once(name, factored):
     )
     for _ in range(3):
         with runner.job((torch.randn(12, 3),), {}) as job:
-            ledger = Gathered(job.problem.model.parameters) if factored else Ledger()
-            job.run(range(12), ledger)
+            parameters = job.problem.model.parameters
+            consumer = Gathered(parameters, Outputs(12)) if factored else Stored(parameters, 12)
+            consumer.outputs = ledger = Ledger(12)
+            job.run(range(12), consumer)
         assert sorted(ledger.rows) == list(range(12))
 
 
