@@ -79,6 +79,7 @@ class Runner:
         ):
             model, batch = Model(self._model, name, deep=private), Batch(args, kwargs, name)
             options = {**self._options, "may_write_parameters": not private, "bounded": private}
+            options["sharded"] = private and bool((own := shards.current()) and own.wholes)
             with overrides.applied(model):
                 yield Problem(name, model, self._loss, batch, **options), Snapshot(model)
 

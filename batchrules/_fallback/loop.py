@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from batchrules._compat import _torch
-from batchrules._compat._torch import graph_nodes
+from batchrules._fallback.backward import Backward, digest
 from batchrules._isolation import interrupts, swaps
 from batchrules._isolation.model import is_small
+from batchrules._isolation.random_state import PythonRandomState, TorchRandomState
 from batchrules._isolation.snapshot import Snapshot
-from batchrules._isolation.watch import NOTED, OWN, REFUSED, Watch
-from batchrules._step import jacobian
+from batchrules._isolation.watch import NOTED, OWN, REFUSED, Watch, unwatched
 from batchrules._step.batch import Rows, select
 from batchrules._step.consumer import Consumer, Outlook, Part
 from batchrules._step.problem import Problem, parameter_write
+from batchrules._step.streaming import Stream
 
 _PART_BYTES = 2**24  # Small gradients are handed on together.
 _NOTHING = nullcontext()
@@ -33,6 +34,9 @@ class Loop:
     """Each sample finds the model as it was, unless an earlier one has written to a parameter.
 
     Then all that it wrote stays, as when a layer initialises itself and notes that it has.
+
+    Under sharding, one sample's whole gradient would not fit. There `parts` streams each gradient
+    as soon as it is complete, and `sample` gives digests, which are only to be compared.
     """
 
     def __init__(
@@ -51,8 +55,7 @@ class Loop:
         self.undone: set[str] = set()  # The state that they have changed, in vain.
         self._has_run = False
         self.changed: list[Tensor] = []  # The parameters that the last run has changed.
-        self.functions: list[Any] = []  # The autograd.Function classes that were met.
-        self._plain_count = -1  # Of the operators of a run whose graph needed no care.
+        self.backward = Backward(self._trainable, self.watch)
         self._interruptible = interrupts.Allowed()
         self._copy(self.written)
 
@@ -70,6 +73,9 @@ class Loop:
         self._roles += "".join(NOTED if name in names else REFUSED for name in state)
 
     def parts(self, rows: Rows, consumer: Consumer) -> Iterator[tuple[Rows, Part]]:
+        if self._problem.sharded:
+            yield from (([row], self._streamed(row, consumer)) for row in rows)
+            return
         size = sum(parameter.nbytes for parameter in self._trainable)
         step = 1 if self._problem.jacobian else max(1, _PART_BYTES // max(size, 1))
         for start in range(0, len(rows), step):
@@ -100,7 +106,7 @@ class Loop:
 
     def comparable(self, gradient: Tensor | None) -> Tensor | None:
         """In the form of those of `sample`."""
-        return gradient
+        return digest(gradient) if self._problem.sharded else gradient
 
     def run(self, row: int, work: Callable[[list[Tensor]], Any]) -> Any:
         """`work` on a copy of one sample's tensors. A write to the state is refused and retried."""
@@ -169,42 +175,46 @@ class Loop:
     def _differentiate(self, sample: list[Tensor]) -> Sample:
         problem = self._problem
         loss, aux = problem.evaluate(sample)
+        found: list[Tensor | None] = [None] * len(self._trainable)
         if not loss.requires_grad:
-            return Sample([None] * len(self._trainable), loss, aux)
+            return Sample(found, loss, aux)
         if problem.jacobian:
-            return Sample(self._jacobian(loss), loss.detach(), aux)
-        if self._prepare(loss) and not problem.create_graph:
-            return Sample(accumulated(loss, self._trainable), loss.detach(), aux)
-        gradients = _torch.gradients(loss, self._trainable, problem.create_graph)
+            return Sample(self.backward.jacobian(loss), loss.detach(), aux)
+        if problem.sharded:
+            self.backward.one_by_one(loss, lambda i, whole: found.__setitem__(i, digest(whole)))
+            return Sample(found, loss.detach(), aux)
+        gradients = self.backward.gradients(loss, problem.create_graph)
         # The graph's nodes are freed while they are in the cache.
         return Sample(gradients, problem.alias(loss), aux)
 
-    def _jacobian(self, outputs: Tensor) -> Sequence[Tensor | None]:
-        leaves = self._trainable
-        if self._prepare(outputs):
-            return jacobian.by_loop(outputs, leaves, lambda one: accumulated(one, leaves, True))
-        retained = lambda one: _torch.gradients(one, leaves, False, retain=True)
-        return jacobian.by_loop(outputs, leaves, retained)
+    def _streamed(self, row: int, consumer: Consumer) -> Part:
+        """A second pass repeats the forward too, as a backward pass may overwrite its inputs."""
+        problem, streams = self._problem, list[Stream]()
+        avoidable = {i: layout.nbytes for i, layout in enumerate(consumer.layouts)}
 
-    def _prepare(self, loss: Tensor) -> bool:
-        """Tells whether the graph has a reentrant checkpoint."""
-        count = self.watch.so_far().operators
-        if count == self._plain_count:
-            return False
-        self._plain_count, reentrant = count, False
-        for node in graph_nodes(loss):
-            if function := _torch.function_of(node):
-                self.functions += [function] * (function not in self.functions)
-                reentrant |= function is CheckpointFunction
-            elif isinstance(node, _torch.BatchNormNode):
-                # For one sample, PyTorch's CPU kernel misreads a channels-last gradient.
-                node.register_prehook(
-                    lambda grads: tuple(g if g is None else g.contiguous() for g in grads)
-                )
-            else:
-                continue
-            self._plain_count = -1
-        return reentrant
+        def one_pass(sample: list[Tensor], is_first: bool) -> Sample:
+            loss, aux = problem.evaluate(sample)
+            if is_first:
+                outlook = Outlook(self.watch.so_far().narrow, avoidable, looped=True)
+                with unwatched():
+                    streams[:] = [cast(Stream, consumer.begin([row], outlook))]
+            stream = streams.pop()  # A second pass that is cut short cannot start again.
+            self.backward.one_by_one(loss, lambda i, gradient: stream.finish(i, gradient[None]))
+            with unwatched():
+                stream.end_pass([None] * len(self._trainable))
+            streams.append(stream)
+            return Sample((), loss.detach(), aux)
+
+        python = PythonRandomState(problem.loss, self._snapshot.contents)
+        states, noise, self.watch.generators = python.save(), TorchRandomState(), {}
+        sample = self.run(row, partial(one_pass, is_first=True))
+        if streams[0].passes > 1:
+            python.load(states)
+            noise.rewind()
+            for generator, state in self.watch.generators.values():
+                generator.set_state(state)
+            self.run(row, partial(one_pass, is_first=False))
+        return Part(streams[0], *self._outputs([sample]))
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:
@@ -230,18 +240,3 @@ def _stacked(parameter: Tensor, rows: Sequence[Tensor | None]) -> Tensor | None:
         zeros, found = torch.zeros_like(parameter), iter(dense)
         dense = [zeros if row is None else next(found) for row in rows]
     return torch.stack(dense) if len(dense) > 1 else dense[0][None]
-
-
-def accumulated(
-    loss: Tensor, parameters: Sequence[Tensor], retain: bool = False
-) -> list[Tensor | None]:
-    """Reentrant checkpointing refuses every way of differentiating but `backward()`."""
-    before = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        loss.backward(retain_graph=retain)
-        return [parameter.grad for parameter in parameters]
-    finally:
-        for parameter, gradient in zip(parameters, before):
-            parameter.grad = gradient

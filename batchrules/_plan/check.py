@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 from torch import Tensor
 
+from batchrules._fallback.loop import Loop
 from batchrules._isolation import swaps
 from batchrules._isolation.draws import Tape
 from batchrules._isolation.random_state import TorchRandomState, has_seed
@@ -152,8 +153,7 @@ class Check(Trials):
         with shards.changed(problem.model.parameters, moved) as parameters:
             weights = [swaps.imitate(p, moved(p).requires_grad_()) for p in parameters]
             with self._repeated(seed), swaps.swapped(problem.model, parameters, weights):
-                kind = type(self.loop)
-                loop = kind(problem._replace(batch=batch), self._snapshot, self.loop.written)
+                loop = Loop(problem._replace(batch=batch), self._snapshot, self.loop.written)
                 return distances(trials.values(loop.sample(0)), self._reference)
 
 

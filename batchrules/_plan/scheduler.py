@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from batchrules._fallback import lean_loop, splitting
+from batchrules._fallback import splitting
 from batchrules._fallback.loop import Loop
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._isolation.snapshot import Snapshot
@@ -244,13 +244,12 @@ class Job:
     def _loop(self, rows: Rows, failure: Failure | None) -> None:
         # It runs even if strict: an error in the user's own code is to surface as that error.
         self._start_probe()
-        kind = lean_loop.kind_for(self.problem)
-        loop = kind(self.problem, self._snapshot, self._memory.attempts.needs.state)
+        loop = Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
         for some, part in loop.parts(rows, self._consumer):
             self._add(some, part)
         self._learn_from(loop)
         if failure:
-            self._report(failure.cause(loop.functions), failure.place)
+            self._report(failure.cause(loop.backward.functions), failure.place)
 
     def _learn_from(self, loop: Loop) -> None:
         attempts, ours = self._memory.attempts, set(map(id, self.problem.model.parameters))

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from batchrules._fallback import lean_loop
-from batchrules._fallback.loop import Sample
+from batchrules._fallback.loop import Loop, Sample
 from batchrules._isolation import random_state
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._step.problem import Problem
@@ -23,7 +22,7 @@ class Trials:
     def __init__(self, problem: Problem, snapshot: Snapshot, written: frozenset[str]) -> None:
         self._problem = problem
         self.python = random_state.PythonRandomState(problem.loss, snapshot.contents)
-        self.loop = lean_loop.kind_for(problem)(problem, snapshot, written, leaves=True)
+        self.loop = Loop(problem, snapshot, written, leaves=True)
         self.loop.copy_all()
         self.named: list[torch.Generator] = []  # Those that the loss passes by name.
 

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     has_aux: bool = False
     may_write_parameters: bool = True
     bounded: bool = False  # Whether no sample may reach the gradient of another.
+    sharded: bool = False  # Whether a clipped sum has sharded parameters to train.
     jacobian: bool = False  # Then the "loss" is a vector of K numbers, and each gives a row.
 
     def alias(self, tensor: Tensor) -> Tensor:
