@@ -13,7 +13,7 @@ from batchrules._fallback import splitting
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._loader import library
 from batchrules._step.batch import Rows
-from batchrules._step.workarounds.aids import Notes
+from batchrules._step.plan import Notes
 from batchrules._step.workarounds.branches import Branches, Disagreement
 from batchrules._step.workarounds.python_values import PythonValues
 

@@ -30,9 +30,9 @@ from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import causes
 from batchrules._step import vectorised
 from batchrules._step.batch import Batch
+from batchrules._step.plan import MODES, Plan
 from batchrules._step.problem import Problem
 from batchrules._step.workarounds import padding
-from batchrules._step.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids
 from batchrules._step.workarounds.branches import Branches
 from batchrules._step.workarounds.scratch import is_new, tensors_in
 
@@ -202,7 +202,7 @@ class Survey(TorchFunctionMode):
             name, Model(holder, name), loss, Batch((batched, torch.zeros(2)), {}, name)
         )
         branches = Branches(splits=False)
-        run = vectorised.Run(problem, Aids(frozenset({SCRATCH, SELECTIONS, VALUES})), branches)
+        run = vectorised.Run(problem, Plan(MODES), branches)
         try:
             with (
                 interrupts.held(),
@@ -213,8 +213,8 @@ class Survey(TorchFunctionMode):
                 run.part(range(2), vectorised.Target(Stored(problem.model.parameters, 2)))
         except Exception as error:
             return _Trial(causes.first_line(error), [])
-        if run.notes.operators:
-            return _Trial(causes.no_rule(run.notes.operators[0]), [])
+        if run.notes.seen.loops:
+            return _Trial(causes.no_rule(run.notes.seen.loops[0]), [])
         return _Trial(None, branches.taken, run.notes.counts)
 
 

@@ -14,8 +14,8 @@ from batchrules._plan.causes import Failure
 from batchrules._step import vectorised
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Part
+from batchrules._step.plan import MODES, NEW_GRAPHS, Notes, Plan
 from batchrules._step.problem import LossError, ParameterWrite, Problem
-from batchrules._step.workarounds.aids import Aids, Notes
 from batchrules._step.workarounds.branches import Branches, Disagreement
 
 Outcome = Part | Failure | None  # None if the branches have ended the run.
@@ -32,8 +32,8 @@ class Attempts:
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
-        self.needs = Aids()
-        self._exhausted: Aids | None = None  # Those of the last run, if none had helped.
+        self.plan = Plan()
+        self._exhausted: Plan | None = None  # Those of the last run, if none had helped.
         self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
     def run(
@@ -44,15 +44,15 @@ class Attempts:
         branches: Branches,
         target: vectorised.Target,
     ) -> tuple[Outcome, Notes]:
-        needs = self.needs
+        plan = self.plan
         if self._exhausted:  # The next samples tend to fail as well, and need not climb again.
-            needs = replace(self._exhausted, state=self._exhausted.state | needs.state)
+            plan = replace(self._exhausted, state=self._exhausted.state | plan.state)
         self._exhausted = None
 
         def one_run(target: vectorised.Target) -> tuple[Outcome, Notes]:
             branches.taken.clear()
             kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
-            run = vectorised.Run(problem, needs, branches, kept)
+            run = vectorised.Run(problem, plan, branches, kept)
             try:
                 return self._outcome(problem, run, rows, branches, target), run.notes
             finally:
@@ -61,7 +61,7 @@ class Attempts:
                     self._kept = list(map(TensorWeakRef, left))
 
         def once() -> tuple[Outcome, Notes]:
-            noise = TorchRandomState() if needs.new_graphs else None
+            noise = TorchRandomState() if NEW_GRAPHS in plan.aids else None
             outcome, notes = one_run(target)
             begun = outcome.transaction if isinstance(outcome, Part) else None
             if not (noise and begun and begun.passes_done < begun.passes):
@@ -72,15 +72,15 @@ class Attempts:
         while True:
             outcome, notes = once()
             if not isinstance(outcome, Failure):
-                self.needs = replace(needs, aids=self.needs.aids | (needs.aids & notes.used))
+                self.plan = replace(plan, aids=self.plan.aids | (plan.aids - MODES) | notes.used)
                 return outcome, notes
             if notes.unequal:
                 # Keeping only the draws that select equally many would skew them.
                 notes.random_selection = once()[1].unequal != notes.unequal
                 return outcome, notes
-            tried, needs = needs, needs.after(notes)
-            if needs == tried:
-                self._exhausted = needs
+            tried, plan = plan, plan.after(notes)
+            if plan == tried:
+                self._exhausted = plan
                 return outcome, notes
 
     def _outcome(

@@ -19,9 +19,9 @@ from batchrules._plan.check import PYTHON_NOISE, Check
 from batchrules._plan.probe import CARRIES, Probe
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Consumer, Part
+from batchrules._step.plan import Notes
 from batchrules._step.problem import LossError, ParameterWrite, Problem
 from batchrules._step.vectorised import Target
-from batchrules._step.workarounds.aids import Notes
 from batchrules._step.workarounds.branches import Branches
 
 _RANDOM_BRANCH = "It branches on a random value."
@@ -124,9 +124,9 @@ class Job:
     def _try(self, rows: Rows, branches: Branches) -> tuple[Outcome, Notes]:
         attempts = self._memory.attempts
         target = Target(self._consumer, lambda: self._is_unchecked(tuple(branches.taken)))
-        known = attempts.needs.state
+        known = attempts.plan.state
         outcome, notes = attempts.run(self.problem, self._snapshot, rows, branches, target)
-        self._scheduler.undone |= attempts.needs.state - known
+        self._scheduler.undone |= attempts.plan.state - known
         return outcome, notes
 
     def _attempt(self, chunk: Rows, rows: Rows, branches: Branches) -> bool:
@@ -189,8 +189,8 @@ class Job:
 
     def _finish(self, rows: Rows, part: Part, branches: Branches, notes: Notes) -> None:
         checked, path = self._memory.checked, tuple(branches.taken)
-        self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in notes.operators})
-        if notes.read_kept or branches.read_reals:
+        self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in notes.seen.loops})
+        if notes.seen.read_kept or branches.read_reals:
             self._start_probe()
         if self._is_unchecked(path):
             check = self._check = self._check or self._new_check(self.problem)
@@ -244,7 +244,7 @@ class Job:
     def _loop(self, rows: Rows, failure: Failure | None) -> None:
         # It runs even if strict: an error in the user's own code is to surface as that error.
         self._start_probe()
-        loop = Loop(self.problem, self._snapshot, self._memory.attempts.needs.state)
+        loop = Loop(self.problem, self._snapshot, self._memory.attempts.plan.state)
         for some, part in loop.parts(rows, self._consumer):
             self._add(some, part)
         self._learn_from(loop)
@@ -255,8 +255,8 @@ class Job:
         attempts, ours = self._memory.attempts, set(map(id, self.problem.model.parameters))
         # Parameters of other models, such as a teacher's, are seldom differentiated by.
         leaves = [t for t in loop.watch.leaves.values() if not isinstance(t, nn.Parameter)]
-        needs = replace(attempts.needs, state=frozenset(loop.written))
-        attempts.needs = needs.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
+        plan = replace(attempts.plan, state=frozenset(loop.written))
+        attempts.plan = plan.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
         self._scheduler.undone |= loop.undone
         if loop.watch.seen.lost_weights:
             self._scheduler.notices.add(notices.CLASS_WEIGHTS)
@@ -273,11 +273,11 @@ class Job:
         """In a first call, and wherever a sample's values can have reached Python."""
         problem = self.problem
         if problem.bounded and not self._probe and not problem.model.parameters[0].is_meta:
-            written = self._memory.attempts.needs.state
+            written = self._memory.attempts.plan.state
             self._probe = Probe(problem, self._snapshot, written, self._is_first)
 
     def _new_check(self, problem: Problem) -> Check:
-        return Check(problem, self._snapshot, self._memory.attempts.needs.state)
+        return Check(problem, self._snapshot, self._memory.attempts.plan.state)
 
     def _start_check(self, rows: Rows) -> Rows:
         """Runs the last sample by ordinary autograd. Returns the rows that are still to do.

@@ -6,6 +6,7 @@ derivative, and forbids the saved-tensor hooks that activation checkpointing is 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import torch
@@ -20,10 +21,22 @@ from batchrules._isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
 from batchrules._step import factors, jacobian
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Consumer, Outlook, Part, Transaction
+from batchrules._step.plan import (
+    COPIED_FACTORS,
+    MODES,
+    NEW_GRAPHS,
+    OWN_INPUTS,
+    OWN_SEEDS,
+    OWN_STATE,
+    SCRATCH,
+    SELECTIONS,
+    VALUES,
+    Notes,
+    Plan,
+)
 from batchrules._step.problem import Problem, parameter_write
 from batchrules._step.streaming import Stream
 from batchrules._step.workarounds import padding
-from batchrules._step.workarounds.aids import SCRATCH, SELECTIONS, VALUES, Aids, Notes
 from batchrules._step.workarounds.branches import Branches, physical
 from batchrules._step.workarounds.python_values import PythonValues
 from batchrules._step.workarounds.scratch import OwnScratch
@@ -31,12 +44,14 @@ from batchrules._step.workarounds.selections import EqualSelections
 
 
 @contextmanager
-def _transforms(size: int, branches: Branches) -> Iterator[tuple[int, int]]:
+def _transforms(
+    size: int, branches: Branches, plan: Plan, notes: Notes
+) -> Iterator[tuple[int, int]]:
     caching = torch.is_autocast_cache_enabled()
     with (
         _torch.vmap_increment_nesting(size, "different") as vmap_level,
         branches.watching(vmap_level),
-        padding.in_one_run(vmap_level, branches),
+        padding.in_one_run(vmap_level, branches, plan, notes),
         _torch.grad_increment_nesting() as grad_level,
         _torch.enable_inplace_requires_grad(True),
         torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
@@ -55,23 +70,24 @@ class Target(NamedTuple):
 
 
 class Run:
-    """A write that `needs` does not allow raises before it happens, so a run can be repeated."""
+    """A write that the plan does not allow raises before it happens, so a run can be repeated."""
 
     def __init__(
-        self, problem: Problem, needs: Aids, branches: Branches, kept: Sequence[Tensor] = ()
+        self, problem: Problem, plan: Plan, branches: Branches, kept: Sequence[Tensor] = ()
     ) -> None:
-        self._problem, self._needs, self._branches, self._kept = problem, needs, branches, kept
+        self._problem, self._plan, self._branches, self._kept = problem, plan, branches, kept
         self.notes, self.escapes = Notes(), Escapes()
 
     def part(self, rows: Rows, target: Target) -> Part:
         problem, model, size = self._problem, self._problem.model, len(rows)
-        outside = [leaf for ref in self._needs.leaves if (leaf := ref()) is not None]
+        outside = [leaf for ref in self._plan.leaves if (leaf := ref()) is not None]
         originals = [*model.parameters, *outside]
         weights = [problem.alias(tensor) for tensor in originals]
         inputs = [problem.alias(tensor) for tensor in problem.batch.rows(rows)]
         shared, own = self._written_state(size)
 
-        with _transforms(size, self._branches) as (level, grad_level), ExitStack() as stack:
+        transforms = _transforms(size, self._branches, self._plan, self.notes)
+        with transforms as (level, grad_level), ExitStack() as stack:
             self.escapes.start()
             watch = stack.enter_context(
                 self._watching(inputs, [*shared.values(), *own.values()], level)
@@ -82,7 +98,7 @@ class Run:
             for tensor, copy in own.items():
                 contents[tensor] = _torch.tracked(_torch.batched(copy, level), grad_level)
             sample = [_torch.batched(tensor, level).unsqueeze(0) for tensor in inputs]
-            if self._needs.inputs:
+            if OWN_INPUTS in self._plan.aids:
                 sample = [tensor.clone() for tensor in sample]
             for tensor, original in zip(sample, problem.batch.tensors):
                 if original.requires_grad:
@@ -112,10 +128,12 @@ class Run:
 
     def _written_state(self, size: int) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         """Copies that the samples share, and copies with a row for each."""
-        state, needs = self._problem.model.state, self._needs
-        written = [state[name] for name in needs.state if name in state]
-        own = [tensor for tensor in written if needs.own_state and is_small(tensor)]
-        shared = [tensor for tensor in written if not (needs.own_state and is_small(tensor))]
+        state, is_own = self._problem.model.state, OWN_STATE in self._plan.aids
+        written = [state[name] for name in self._plan.state if name in state]
+        if not written:
+            return {}, {}
+        own = [tensor for tensor in written if is_own and is_small(tensor)]
+        shared = [tensor for tensor in written if not (is_own and is_small(tensor))]
         return dict(zip(shared, swaps.copies(shared))), dict(zip(own, swaps.copies(own, size)))
 
     @contextmanager
@@ -126,28 +144,33 @@ class Run:
             guarded |= dict(zip(model.names, model.parameters)) | model.frozen
         refused = [*guarded.values(), *inputs]
         roles = REFUSED * len(refused) + OWN * len(copies) + KEPT * len(self._kept)
-        watch = Watch(level, leaves=bool(self._needs.aids), isolates=problem.bounded)
+        watch = Watch(level, leaves=bool(self._plan.aids & MODES), isolates=problem.bounded)
         try:
             with watch.over([*refused, *copies, *self._kept], roles):
                 yield watch
         finally:
-            names, writes = list(guarded), dict(watch.seen.writes)
-            notes.operators, notes.leaves = list(watch.seen.loops), list(watch.leaves.values())
-            notes.own_generator, notes.read_kept = bool(watch.generators), watch.seen.read_kept
-            notes.caught |= bool(watch.seen.errors or writes)
-            notes.inputs = any(index >= len(names) for index in writes)
-            notes.state = {names[index] for index in writes if index < len(names)}
-            for name in notes.state - model.state.keys():
-                raise parameter_write(problem, name) from None
+            notes.seen, notes.leaves = watch.seen, list(watch.leaves.values())
+            notes.own_generator = bool(watch.generators)
+            if watch.seen.writes:
+                self._note_writes(list(guarded), [index for index, _ in watch.seen.writes])
+
+    def _note_writes(self, names: list[str], indices: list[int]) -> None:
+        """The watched tensors are those of these names, and then the inputs."""
+        state = frozenset(names[index] for index in indices if index < len(names))
+        self.notes.wishes = replace(self.notes.wishes, state=state)
+        if max(indices) >= len(names):
+            self.notes.wish(OWN_INPUTS)
+        for name in state - self._problem.model.state.keys():
+            raise parameter_write(self._problem, name) from None
 
     def _enter_aids(self, stack: ExitStack, batched: Tensor, level: int) -> None:
-        aids, notes = self._needs.aids, self.notes
+        aids, notes = self._plan.aids, self.notes
         if SELECTIONS in aids:
             stack.enter_context(EqualSelections(level, notes))
         if VALUES in aids:
             stack.enter_context(PythonValues(notes))
         if SCRATCH in aids:
-            stack.enter_context(OwnScratch(batched, level, self._needs, notes))
+            stack.enter_context(OwnScratch(batched, level, self._plan, notes))
 
     def _gradients(
         self, loss: Tensor, seed: Tensor, retain: bool = False
@@ -165,25 +188,28 @@ class Run:
         outlook = outlook._replace(outputs=outputs, checked=target.is_checked())
         with unwatched():
             stream = cast(Stream, target.begun or target.consumer.begin(rows, outlook))
-        passes = 1 if self._needs.new_graphs else stream.passes
-        self.notes.kept_graph = passes > 1
-        if passes > 1 and any(map(_torch.function_of, graph_nodes(loss))):
-            raise RuntimeError("an autograd.Function may use up what it has kept for backward")
+        aids, notes = self._plan.aids, self.notes
+        passes, copied = 1 if NEW_GRAPHS in aids else stream.passes, COPIED_FACTORS in aids
+        if passes > 1:
+            notes.wish(NEW_GRAPHS)
+            if any(map(_torch.function_of, graph_nodes(loss))):
+                raise RuntimeError("an autograd.Function may use up what it has kept for backward")
         # From a seed that the samples share, the gradient of a penalty is computed and held once.
-        self.notes.shared_seed = mixed and not self._needs.own_seeds
-        seed = torch.ones_like(loss)
-        if self.notes.shared_seed:
+        if mixed and OWN_SEEDS not in aids:
+            notes.wish(OWN_SEEDS)
             seed = torch.ones((), dtype=loss.dtype, device=loss.device)
+        else:
+            seed = torch.ones_like(loss)
         for left in reversed(range(passes)):
             if self._problem.jacobian:
                 leaves = self._problem.model.parameters
-                rest = jacobian.streamed(loss, leaves, stream, self._needs.copied_factors, level)
+                rest = jacobian.streamed(loss, leaves, stream, copied, level)
             else:
-                with factors.sent_to(stream, self._needs.copied_factors):
+                with factors.sent_to(stream, copied):
                     rest = self._gradients(loss, seed, retain=left > 0)
                 rest = [g if g is None else _samples_first(g, level) for g in rest]
             if stream.was_overwritten():
-                self.notes.overwritten = True
+                notes.wish(COPIED_FACTORS)
                 raise RuntimeError("the backward pass overwrites a layer's input or gradient")
             with unwatched():
                 stream.end_pass(rest)

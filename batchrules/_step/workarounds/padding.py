@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from batchrules._compat import _torch, scope
+from batchrules._step.plan import UNREAD_MASKS, Notes, Plan
 from batchrules._step.workarounds.branches import Branches, physical
 
 _ALIKE, _UNLIKE = "alike masks", "unlike masks"
@@ -16,16 +17,22 @@ def unread(hides: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
     return scope.setting("hides", hides)
 
 
-def in_one_run(level: int, branches: Branches) -> AbstractContextManager[None]:
+def in_one_run(
+    level: int, branches: Branches, plan: Plan, notes: Notes
+) -> AbstractContextManager[None]:
     """Masks that are all alike are still read: without padding, attention has a faster kernel."""
 
     def differs(tensor: Tensor) -> bool:
         if (rows := physical(tensor, level)) is None:
             return False
         # A part of a split batch has to meet the branches that the whole batch met.
-        unlike = _UNLIKE in branches.expected[len(branches.taken) :][:1]
+        unlike = (
+            UNREAD_MASKS in plan.aids or _UNLIKE in branches.expected[len(branches.taken) :][:1]
+        )
         with _torch.without_function_modes(), _torch.without_transforms():
             unlike = unlike or bool((rows != rows[:1]).any())
+        if unlike and not rows.is_cpu:
+            notes.used.add(UNREAD_MASKS)
         branches.taken.append(_UNLIKE if unlike else _ALIKE)
         return unlike
 

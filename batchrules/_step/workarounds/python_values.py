@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from batchrules._compat import _torch
-from batchrules._step.workarounds.aids import VALUES, Notes
+from batchrules._step.plan import VALUES, Notes
 
 # The place of the data among their arguments.
 _CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}

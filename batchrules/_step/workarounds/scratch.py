@@ -8,6 +8,7 @@ vmap refuses `out=` on any tensor, so that becomes a copy of the result.
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +17,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from batchrules._compat import _torch
-from batchrules._step.workarounds.aids import SCRATCH, Aids, Notes
+from batchrules._step.plan import SCRATCH, Notes, Plan
 from batchrules._step.workarounds.branches import physical
 
 
 class OwnScratch(TorchFunctionMode):
-    def __init__(self, batched: Tensor, level: int, needs: Aids, notes: Notes) -> None:
+    def __init__(self, batched: Tensor, level: int, plan: Plan, notes: Notes) -> None:
         super().__init__()
         self._batched, self._level = batched, level
-        self._written, self._notes = needs.calls, notes
+        self._written, self._notes = plan.calls, notes
         self._origins = WeakIdKeyDictionary()  # The call that made each shared tensor.
 
     def __torch_function__(
@@ -55,7 +56,8 @@ class OwnScratch(TorchFunctionMode):
 
     def _blame(self, target: Any) -> None:
         if isinstance(target, Tensor) and (origin := self._origins.get(_torch.base_of(target))):
-            self._notes.calls.add(origin)
+            wishes = self._notes.wishes
+            self._notes.wishes = replace(wishes, calls=wishes.calls | {origin})
 
     def _fill(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         """Leaves to PyTorch what `out=` would refuse, or compute in another dtype."""

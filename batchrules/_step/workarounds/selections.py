@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from batchrules._compat import _torch
-from batchrules._step.workarounds.aids import SELECTIONS, Notes
+from batchrules._step.plan import SELECTIONS, Notes
 from batchrules._step.workarounds.branches import physical
 
 _NONZERO = (torch.nonzero, Tensor.nonzero, torch.argwhere, Tensor.argwhere)
@@ -60,7 +60,7 @@ class EqualSelections(TorchFunctionMode):
         with _torch.without_transforms():
             sizes = counts.flatten().tolist()
         if len(set(sizes)) > 1:
-            self._notes.unequal, self._notes.caught = sizes, True  # In case the model catches it.
+            self._notes.unequal = sizes
             raise RuntimeError(
                 "A selection by value has a dynamic shape: samples select unequally."
             )
