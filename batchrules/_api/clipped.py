@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from batchrules._api import bounds, scattered
 from batchrules._api.bounds import MaxNorm
 from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
-from batchrules._api.runner import Runner, check_chunk_size, chunks
+from batchrules._api.runner import Call, Runner, check_chunk_size, chunks
+from batchrules._compat import _torch
 from batchrules._isolation.model import Model
-from batchrules._plan.scheduler import Job
 from batchrules._reductions import gradient
 
 _NAME = "clipped_grad"
@@ -73,16 +73,16 @@ def _packed(groups: dict[int, list[int]], most: int) -> Iterator[dict[int, list[
         yield chunk
 
 
-def _run_groups(job: Job, clipper: Clipper, members: list[list[int]], most: int) -> None:
+def _run_groups(call: Call, clipper: Clipper, members: list[list[int]], most: int) -> None:
     for number, rows in enumerate(members):
         if len(rows) > most:
             large = LargeGroup(clipper, number)
             for chunk in chunks(len(rows), most):
-                job.run(rows[chunk.start : chunk.stop], large)
+                call.run(rows[chunk.start : chunk.stop], large)
             large.close()
     for some in _packed({i: rows for i, rows in enumerate(members) if len(rows) <= most}, most):
         whole = WholeGroups(clipper, some)
-        job.run(sorted(row for rows in some.values() for row in rows), whole)
+        call.run(sorted(row for rows in some.values() for row in rows), whole)
         whole.close()
 
 
@@ -112,18 +112,19 @@ class ClippedGrad:
     def max_norm(self, value: MaxNorm) -> None:
         self._max_norm = bounds.checked(value)
 
+    @_torch.graph_break
     def __call__(self, /, *args: Any, **kwargs: Any) -> ClippedGradients:
         with self._runner.on_all_ranks((self._max_norm, self._normalize)) as shards:
             ids = self._take_ids(kwargs)
             for totals in scattered.tries(shards):
-                with self._runner.job(args, kwargs) as job:
-                    model, size = job.problem.model, job.problem.batch.size
+                with self._runner.call(args, kwargs) as call:
+                    model, size = call.problem.model, call.problem.batch.size
                     owners, limits = bounds.groups_of(self._max_norm, model)
                     normalize = self._normalize * self.loss_scale
                     groups = None if self._group_by is None else _groups(ids, self._group_by, size)
                     sizes = size, size if groups is None else len(groups)
                     clipper = Clipper(model.parameters, *sizes, owners, limits, normalize, totals)
-                    self._run(job, clipper, groups)
+                    self._run(call, clipper, groups)
                 empty = clipper.layouts[0].zeros(0)
                 aux = self._runner.empty_aux(args, kwargs) if self._has_aux and not size else None
                 norms = clipper.norms.first(empty).to(gradient.widest(clipper.layouts))
@@ -146,12 +147,12 @@ class ClippedGrad:
             )
         return None if group_by is None else kwargs.pop(group_by)
 
-    def _run(self, job: Job, clipper: Clipper, groups: dict[int, list[int]] | None) -> None:
-        size = job.problem.batch.size
+    def _run(self, call: Call, clipper: Clipper, groups: dict[int, list[int]] | None) -> None:
+        size = call.problem.batch.size
         if groups is not None:
-            return _run_groups(job, clipper, list(groups.values()), self._chunk_size or size)
+            return _run_groups(call, clipper, list(groups.values()), self._chunk_size or size)
         for chunk in chunks(size, self._chunk_size):
-            job.run(chunk, clipper)
+            call.run(chunk, clipper)
 
 
 def clipped_grad(

@@ -59,13 +59,14 @@ def _function_of_a_batch(
 ) -> Callable[..., LazyGradients]:
     outlines: dict[tuple[str, ...], Outline] = {}  # By the trainable parameters.
 
+    @_torch.graph_break
     def gradients_of(*args: Any, **kwargs: Any) -> LazyGradients:
         with runner.on_all_ranks():
-            with runner.job(args, kwargs) as job:
-                state, batch = job.problem.model, job.problem.batch
+            with runner.call(args, kwargs) as call:
+                state, batch = call.problem.model, call.problem.batch
                 gathered = Gathered(state.parameters, Outputs(batch.size), keep_factors)
-                job.run(range(batch.size), gathered)
-                named = _apart_from(job.problem, gathered.finish())
+                call.run(range(batch.size), gathered)
+                named = _apart_from(call.problem, gathered.finish())
                 if (names := tuple(state.names)) not in outlines:
                     outlines[names] = Outline.of(state)
             aux = runner.empty_aux(args, kwargs) if has_aux and not batch.size else None

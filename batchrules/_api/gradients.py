@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from batchrules._api.runner import Runner, check_chunk_size, chunks
 from batchrules._api.stored import Stored
+from batchrules._compat import _torch
 
 Gradients = dict[str, Tensor]
 
@@ -70,13 +71,14 @@ def per_sample_grad(
     check_chunk_size(name, chunk_size)
     runner = Runner(name, model, loss, strict, create_graph=create_graph, has_aux=has_aux)
 
+    @_torch.graph_break
     def gradients_of(*args: Any, **kwargs: Any) -> Any:
         with runner.on_all_ranks():
-            with runner.job(args, kwargs) as job:
-                state, size = job.problem.model, job.problem.batch.size
+            with runner.call(args, kwargs) as call:
+                state, size = call.problem.model, call.problem.batch.size
                 stored = Stored(state.parameters, size)
                 for rows in chunks(size, chunk_size):
-                    job.run(rows, stored)
+                    call.run(rows, stored)
                 gradients = stored.finish()
             losses = stored.outputs.first(state.parameters[0].real.new_empty(0))
             aux = runner.empty_aux(args, kwargs) if has_aux and not size else stored.outputs.aux()

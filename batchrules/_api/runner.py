@@ -1,4 +1,8 @@
-"""What `per_sample_grad` and its kin share: checks, the threads' turns, and warnings."""
+"""A call of `per_sample_grad` or one of its kin, from top to bottom.
+
+`Runner.call` prepares the model, and `Call.run` takes each chunk through one step with the frozen
+plan. Only the first call, and a chunk that fails a guard, go on to `_plan/scheduler.py`.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,14 +22,46 @@ from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import notices
 from batchrules._plan.scheduler import Job, Scheduler
 from batchrules._sharding import shards, units
-from batchrules._step.batch import Batch
+from batchrules._step.batch import Batch, Rows
+from batchrules._step.consumer import Consumer, Part
 from batchrules._step.problem import Problem
 from batchrules._step.workarounds import overrides
+from batchrules._step.workarounds.branches import Branches
 
 _OPACUS_HOOKS = (
     "the model carries Opacus's hooks, which would store every sample's gradient once more. Take "
     "PrivacyEngine from batchrules.opacus, or remove them with to_standard_module()."
 )
+
+
+class Call:
+    def __init__(self, job: Job) -> None:
+        self._job, self.problem = job, job.problem
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether an earlier call has made a plan, and checked it against ordinary autograd."""
+        return self._job.memory.is_steady
+
+    def run(self, rows: Rows, consumer: Consumer) -> None:
+        """Hands the consumer the gradients of each of these rows, once."""
+        job, memory, branches = self._job, self._job.memory, Branches()
+        if not (rows and memory.is_steady):
+            return job.run(rows, consumer)
+        plan = memory.attempts.plan
+        attempt = job.once(rows, consumer, branches, plan)
+        seen = attempt.notes.seen
+        if (
+            not isinstance(attempt.outcome, Part)  # It has raised, or its samples have disagreed.
+            or job.is_unchecked(branches)  # It has taken a new way through the model.
+            or branches.read_reals  # Python may keep a sample's number.
+            or seen.read_kept  # It has read what an earlier sample left behind.
+            or seen.loops  # An operator has no rule.
+            or not attempt.notes.used <= plan.aids
+        ):
+            return job.run(rows, consumer, attempt)
+        memory.ran_together()
+        job.commit(rows, attempt.outcome)
 
 
 class Runner:
@@ -52,6 +88,7 @@ class Runner:
             Model(model, name)
         self.scheduler = Scheduler(strict)
         self._warned: set[str] = set()
+        self._known: tuple[Model, Snapshot] | None = None  # From the last call.
 
     @contextmanager
     def on_all_ranks(self, terms: object = None) -> Iterator[shards.Shards | None]:
@@ -77,31 +114,43 @@ class Runner:
             inference or nullcontext(),
             torch.enable_grad(),
         ):
-            model, batch = Model(self._model, name, deep=private), Batch(args, kwargs, name)
+            batch, sharded = Batch(args, kwargs, name), shards.current()
+            model, snapshot = self._scanned()
             options = {**self._options, "may_write_parameters": not private, "bounded": private}
-            options["sharded"] = private and bool((own := shards.current()) and own.wholes)
-            with overrides.applied(model):
-                yield Problem(name, model, self._loss, batch, **options), Snapshot(model)
+            options["sharded"] = bool(private and sharded and sharded.wholes)
+            problem = Problem(name, model, self._loss, batch, **options)
+            with overrides.applied(model) as changed:
+                yield problem, Snapshot(model) if changed else snapshot
+            model.note_grads(forget=True)
+            self._known = None if sharded else (model, snapshot)
+
+    def _scanned(self) -> tuple[Model, Snapshot]:
+        """To see that a model has not changed is far quicker than to walk through it."""
+        known, self._known = self._known, None
+        if known and known[1].is_current():
+            known[0].note_grads()
+            return known
+        model = Model(self._model, self._name, deep=self._private)
+        return model, Snapshot(model)
 
     @contextmanager
-    def job(self, args: Any, kwargs: Any) -> Iterator[Job]:
+    def call(self, args: Any, kwargs: Any) -> Iterator[Call]:
         with self.prepared(args, kwargs) as (problem, snapshot):
             model = problem.model
             unsplit = problem.batch.unsplit(self._private)
-            doubts = [unsplit, _OPACUS_HOOKS if model.has_opacus_hooks() else None]
+            doubts = [unsplit, _OPACUS_HOOKS if model.has_opacus_hooks else None]
             for doubt in filter(None, doubts):
                 if self._private:
                     raise ValueError(f"{self._name}: {doubt}")
                 self._warn(doubt, f": {doubt}")
 
             job = self.scheduler.start(problem, snapshot)
-            yield job
+            yield Call(job)
+            job.expect_parameters()
             undone = self.scheduler.undone
             if self._private:
                 job.expect_nothing_carried()
                 undone = undone - overrides.advance_state(model)
-            else:  # Under a bound, a batch's own data must not decide whether the call fails.
-                job.expect_parameters()
 
         for key, text in notices.of_state(model, undone):
             self._warn(key, f": {text}")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 pytree = _pytree
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 # The folders whose frames are not the user's code.
 INTERNAL = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
@@ -294,6 +295,15 @@ def never_compile(*functions: Callable[..., Any]) -> None:
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def graph_break(function: _Function) -> _Function:
+    """Compiled code that calls this function runs it, and all that it calls, eagerly."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 # Modules.

@@ -35,11 +35,13 @@ class Overrides:
         ]
         self._undo: list[list[tuple[dict[str, Any], str, Any]]] = []
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> bool:
+        """Tells whether it has changed anything."""
         changes = [(vars(m), *pair) for m, wanted in self._rows for pair in wanted(m).items()]
         self._undo.append([(held, name, held.get(name, _ABSENT)) for held, name, _ in changes])
         for held, name, value in changes:
             held[name] = value
+        return bool(changes)
 
     def __exit__(self, *_: object) -> None:
         for held, name, before in self._undo.pop():

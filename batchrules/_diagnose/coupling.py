@@ -56,7 +56,7 @@ def _outputs(problem: Problem, snapshot: Snapshot, rows: list[int]) -> list[tupl
     found: list[tuple[str, Tensor]] = []
     paths = {module: path for path, module in problem.model.modules.items()}
     # Batch norm has a line of its own in the report.
-    norms = [problem.model.modules[path] for path in problem.model.batch_norms()]
+    norms = [problem.model.modules[path] for path in problem.model.batch_norms]
 
     def note(module: Any, inputs: Any, output: Any) -> Any:
         if module in norms:

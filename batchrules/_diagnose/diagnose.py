@@ -78,7 +78,7 @@ def _report(problem: Problem, snapshot: Snapshot, scheduler: Scheduler) -> Repor
         # Some obstacles show only in the whole run, such as the backward of an autograd.Function.
         for cause, place in scheduler.loops.items():
             found.append(Obstacle(cause, *place, "loop", causes.GENERAL_REMEDY))
-    for path in model.batch_norms():
+    for path in model.batch_norms:
         found.append(Obstacle(BATCH_NORM, path, "", 0, "none", BATCH_NORM_REMEDY))
     found = sorted(found + coupled, key=lambda obstacle: COSTS.index(obstacle.cost))
     result_bytes = size * sum(parameter.nbytes for parameter in model.parameters)

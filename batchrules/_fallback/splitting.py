@@ -13,17 +13,20 @@ _REDRAWS = 1000
 Attempt = Callable[[Rows, Branches], bool]
 
 
-def divide(rows: Rows, attempt: Attempt, alone: Callable[[Rows], None]) -> bool:
+def divide(
+    rows: Rows, attempt: Attempt, alone: Callable[[Rows], None], first: Branches | None = None
+) -> bool:
     """Every row is in one attempt that finishes, or else goes to `alone`, to be run by itself.
 
-    Returns whether samples have answered a branch in two ways, so that it must be random.
+    Returns whether samples have answered a branch in two ways, so that it must be random. The
+    first attempt gets the branches `first`, if they are given.
     """
     waiting: list[tuple[Rows, list[str]]] = [(rows, [])]
     single: list[int] = []
     at_random = False
     while waiting:
         some, expected = waiting.pop()
-        branches = Branches(expected)
+        branches, first = first or Branches(expected), None
         drew = attempt(some, branches)
         if branches.contradicted:
             at_random = True

@@ -1,5 +1,7 @@
 """The tensors that a module holds, as they are at the start of a call."""
 
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch.jit import ScriptModule
 
 from batchrules._compat import _torch
 from batchrules._isolation import nested
+
+_grad_of, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -32,6 +36,7 @@ class Model:
             for child in self.modules.values()
             if isinstance(child, ScriptModule)
         }
+        self.grads: dict[Tensor, Tensor] = {}  # By the parameter.
         self._seen: set[int] = set()
         self._deep = deep
         self._holders: list[Any] = []
@@ -50,6 +55,28 @@ class Model:
             # A quantised layer moves its codes from its weight to such an object.
             self.containers += map(vars, self.frozen.values())
         self._check(caller)
+        self._all = [*self.parameters, *self.frozen.values()]
+        self._trains = list(map(_requires_grad, self._all))
+        self.leaves = {f"{n}.grad": p for n, p in zip(self.names, self.parameters) if p.is_leaf}
+        self._lasting_state = self.state
+        self.note_grads()
+
+    def note_grads(self, forget: bool = False) -> None:
+        """Each step has new ones. A model that is kept for the next call must `forget` them."""
+        self.state, self.grads = self._lasting_state, {}
+        found = [] if forget else list(map(_grad_of, self.leaves.values()))
+        if all(grad is None for grad in found):
+            return
+        self.state, seen = dict(self.state), set(self._seen)
+        for (name, parameter), grad in zip(self.leaves.items(), found):
+            if grad is not None:
+                self.grads[parameter] = grad
+                if id(grad) not in seen:
+                    seen.add(id(grad))
+                    self.state[name] = grad
+
+    def trains_the_same(self) -> bool:
+        return list(map(_requires_grad, self._all)) == self._trains
 
     def _note_parameter(self, name: str, parameter: Tensor) -> None:
         self._seen.add(id(parameter))
@@ -58,8 +85,6 @@ class Model:
             return
         self.names.append(name)
         self.parameters.append(parameter)
-        if parameter.is_leaf and parameter.grad is not None:
-            self._note_state(f"{name}.grad", parameter.grad)
 
     def _note_attributes(self, path: str, attributes: dict[str, Any]) -> None:
         holders, can_open = self._holders, nested.can_open if self._deep else lambda _: False
@@ -121,11 +146,7 @@ class Model:
             if buffer is not None and not self.holds(buffer)
         }
 
-    @property
-    def mode(self) -> int:
-        """What is learnt about a model holds until this changes."""
-        return hash((*(module.training for module in self.modules.values()), *self.names))
-
+    @cached_property
     def batch_norms(self) -> list[str]:
         """The paths of the layers that would mix the samples of a batched forward pass."""
         return [
@@ -135,5 +156,6 @@ class Model:
             and (module.training or module.running_mean is None)
         ]
 
+    @cached_property
     def has_opacus_hooks(self) -> bool:
         return any(vars(m).get("autograd_grad_sample_hooks") for m in self.modules.values())

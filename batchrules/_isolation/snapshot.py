@@ -1,7 +1,7 @@
 """Puts back what a run has set on a model, so that no sample sees another's traces."""
 
 from collections import deque
-from itertools import chain, filterfalse, islice
+from itertools import chain, filterfalse, islice, repeat
 from operator import attrgetter, is_
 from typing import Any
 
@@ -19,11 +19,14 @@ class Snapshot:
     """
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._takes = model, 0
         self.take()
 
     def take(self) -> None:
         model = self._model
+        self._takes += 1
+        # What is learnt about a model holds until this changes.
+        self.mode = hash((*(module.training for module in model.modules.values()), *model.names))
         attributes = list(map(vars, [*model.modules.values(), *model.parameters]))
         self._empty = list(filterfalse(None, chain(attributes, model.containers)))
         filled = list(filter(None, model.containers))
@@ -41,18 +44,30 @@ class Snapshot:
         self._lengths = list(map(len, self._dicts))
         self._views = list(map(values_of, others))
         self.contents = self._contents()
-        self._grads = list(map(_grad_of, model.parameters))
         self._scripted = {module: _torch.script_attributes(module) for module in model.scripted}
 
     def _contents(self) -> list[Any]:
         return list(chain.from_iterable(chain(map(dict.values, self._dicts), self._views)))
 
+    def _has_same_contents(self) -> bool:
+        now = self._contents()
+        return len(now) == len(self.contents) and all(map(is_, now, self.contents))
+
+    def is_current(self) -> bool:
+        """Whether the model is as it was, but for the values in its tensors and each `.grad`."""
+        return (
+            not (self._takes > 1 or self._scripted or any(self._empty))
+            and self._has_same_contents()
+            and self._keys == list(chain.from_iterable(self._dicts))
+            and all(len(container) == length for container, length in self._long)
+            and self._model.trains_the_same()
+        )
+
     def restore(self) -> None:
         if any(self._empty):
             for container in self._empty:
                 container.clear()
-        now = self._contents()
-        if len(now) != len(self.contents) or not all(map(is_, now, self.contents)):
+        if not self._has_same_contents():
             items = zip(self._keys, self.contents)
             for container, length in zip(self._dicts, self._lengths):
                 refill(container, dict(islice(items, length)))
@@ -61,9 +76,11 @@ class Snapshot:
         for container, length in self._long:  # Of these, only what was appended is known.
             while len(container) > length and not isinstance(container, set):
                 container.popitem() if isinstance(container, dict) else container.pop()
-        if not all(map(is_, map(_grad_of, self._model.parameters), self._grads)):
-            for parameter, grad in zip(self._model.parameters, self._grads):
-                parameter.grad = grad
+        parameters, grads = self._model.leaves.values(), self._model.grads
+        before = map(grads.get, parameters) if grads else repeat(None)
+        if not all(map(is_, map(_grad_of, parameters), before)):
+            for parameter in parameters:
+                parameter.grad = grads.get(parameter)
         for module, attributes in self._scripted.items():
             _torch.set_script_attributes(module, attributes)
         if _torch.cached_parametrizations():

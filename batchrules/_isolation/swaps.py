@@ -18,8 +18,9 @@ from batchrules._loader import library
 @contextmanager
 def swapped(model: Model, tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> Iterator[None]:
     done = []
-    # A parameter refers to the contents of its .grad, and not to the Python object.
-    grads = {p: p.grad for p in model.parameters if p.is_leaf and p.grad is not None}
+    grads = (
+        model.grads
+    )  # A parameter refers to the contents of its .grad, not to the Python object.
     try:
         torch.clear_autocast_cache()  # No cast crosses into the run, or out of it.
         for pair in zip(tensors, contents):

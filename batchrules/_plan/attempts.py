@@ -1,7 +1,8 @@
 """Tries some samples under vmap, and adds an aid after each failure while one may help."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils.weak import TensorWeakRef
@@ -14,7 +15,7 @@ from batchrules._plan.causes import Failure
 from batchrules._step import vectorised
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Part
-from batchrules._step.plan import MODES, NEW_GRAPHS, Notes, Plan
+from batchrules._step.plan import MODES, Notes, Plan
 from batchrules._step.problem import LossError, ParameterWrite, Problem
 from batchrules._step.workarounds.branches import Branches, Disagreement
 
@@ -27,61 +28,77 @@ _CAUGHT = Failure(
 )
 
 
+@dataclass
+class Attempt:
+    """One run of some rows under vmap."""
+
+    plan: Plan
+    branches: Branches
+    noise: TorchRandomState  # As it was before the run.
+    outcome: Outcome
+    notes: Notes
+
+    def has_drawn(self) -> bool:
+        return self.noise.was_drawn() or self.notes.own_generator
+
+
 class Attempts:
-    """Remembers the aids that one mode of a model needs."""
+    """Finds and keeps the plan for one mode of a model."""
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self.plan = Plan()
-        self._exhausted: Plan | None = None  # Those of the last run, if none had helped.
+        self.exhausted: Plan | None = None  # That of the last run, if no aid had helped.
         self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
-    def run(
+    def once(
         self,
         problem: Problem,
         snapshot: Snapshot,
         rows: Rows,
         branches: Branches,
         target: vectorised.Target,
-    ) -> tuple[Outcome, Notes]:
-        plan = self.plan
-        if self._exhausted:  # The next samples tend to fail as well, and need not climb again.
-            plan = replace(self._exhausted, state=self._exhausted.state | plan.state)
-        self._exhausted = None
-
-        def one_run(target: vectorised.Target) -> tuple[Outcome, Notes]:
+        plan: Plan,
+    ) -> Attempt:
+        """Afterwards the model is as it was."""
+        noise = TorchRandomState()
+        while True:
             branches.taken.clear()
             kept = [tensor for ref in self._kept if (tensor := ref()) is not None]
             run = vectorised.Run(problem, plan, branches, kept)
             try:
-                return self._outcome(problem, run, rows, branches, target), run.notes
+                outcome = self._outcome(problem, run, rows, branches, target)
             finally:
                 snapshot.restore()
                 if (left := run.escapes.settle()) and problem.bounded:
                     self._kept = list(map(TensorWeakRef, left))
-
-        def once() -> tuple[Outcome, Notes]:
-            noise = TorchRandomState() if NEW_GRAPHS in plan.aids else None
-            outcome, notes = one_run(target)
             begun = outcome.transaction if isinstance(outcome, Part) else None
-            if not (noise and begun and begun.passes_done < begun.passes):
-                return outcome, notes
-            noise.rewind()
-            return one_run(target._replace(begun=begun))
+            if not begun or begun.passes_done == begun.passes:
+                return Attempt(plan, branches, noise, outcome, run.notes)
+            noise.rewind()  # The next backward pass gets a forward pass of its own.
+            target = target._replace(begun=begun)
 
-        while True:
-            outcome, notes = once()
-            if not isinstance(outcome, Failure):
-                self.plan = replace(plan, aids=self.plan.aids | (plan.aids - MODES) | notes.used)
-                return outcome, notes
+    def until_settled(
+        self, once: Callable[[Plan], Attempt], attempt: Attempt | None = None
+    ) -> Attempt:
+        """Adds aids until a run ends without an error, or none is left. It may go on from a run."""
+        plan, exhausted, self.exhausted = self.plan, self.exhausted, None
+        if exhausted:  # The next samples tend to fail as well, and need not climb again.
+            plan = replace(exhausted, state=exhausted.state | plan.state)
+        attempt = attempt or once(plan)
+        while isinstance(attempt.outcome, Failure):
+            plan, notes = attempt.plan, attempt.notes
             if notes.unequal:
                 # Keeping only the draws that select equally many would skew them.
-                notes.random_selection = once()[1].unequal != notes.unequal
-                return outcome, notes
-            tried, plan = plan, plan.after(notes)
-            if plan == tried:
-                self._exhausted = plan
-                return outcome, notes
+                notes.random_selection = once(plan).notes.unequal != notes.unequal
+                return attempt
+            if (wider := plan.after(notes)) == plan:
+                self.exhausted = plan
+                return attempt
+            attempt = once(wider)
+        aids = self.plan.aids | (attempt.plan.aids - MODES) | attempt.notes.used
+        self.plan = replace(attempt.plan, aids=aids)
+        return attempt
 
     def _outcome(
         self,

@@ -18,6 +18,11 @@ CONSTANT = (
     "runs alone, so a loss that compares samples, as a contrastive one does, learns nothing. "
     "Make the unit that it couples one sample, such as a query with its own negatives."
 )
+NO_PARAMETERS = "the loss does not depend on any trainable parameter"
+ANOTHER_MODEL = (
+    "So the sum of this batch is zero. Check that the loss calls the model that it is given, and "
+    "not a copy."
+)
 _MUCH_MEMORY = 2**24
 _UNDONE = (
     "the forward pass changes the model's state, and that is undone after each sample, so running "
@@ -52,7 +57,7 @@ def of_memory(model: Model, dense: Mapping[int, int], factors: int) -> Iterator[
 
 def of_state(model: Model, undone: set[str]) -> Iterator[tuple[str, str]]:
     """A key and a text for each. `undone` names the state whose changes were dropped."""
-    norms = model.batch_norms()
+    norms = model.batch_norms
     if norms:
         yield BATCH_NORM, f"{BATCH_NORM} {BATCH_NORM_REMEDY} Layers: {_first(norms)}"
     owners = {name: model.owner_of(name) for name in undone}

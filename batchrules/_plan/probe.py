@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrules._isolation import captured
+from batchrules._isolation.model import is_small
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import trials
 from batchrules._step.batch import Batch
@@ -28,6 +29,10 @@ class Probe:
         self._trials = trials.Trials(problem, snapshot, written)
         self._python, self._named = self._trials.python.save(), dict[torch.Generator, Tensor]()
         self._repeats_exactly = all(p.is_cpu for p in problem.model.parameters)
+        # NumPy can write to these without any operator.
+        state = (t for name, t in problem.model.state.items() if not name.endswith(".grad"))
+        plain = (t for t in state if type(t) is Tensor and t.is_cpu and not t.is_quantized)
+        self._state = [(t, t.detach().clone()) for t in plain if is_small(t)]
         rows = _by_ordinariness(problem.batch)
         # What is set once, from the first sample that it sees, must not be set from this one.
         forget = captured.restorer(problem.loss, problem.model) if is_first else lambda: False
@@ -53,6 +58,14 @@ class Probe:
             if gap[0].abs() > share * size.max() or gap[1:].abs().max() > share * size[1:].max():
                 return True
         return False
+
+    def undo_silent_writes(self) -> bool:
+        """Tells whether the model's state has changed since the probe began."""
+        same = lambda a, b: a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)
+        changed = [pair for pair in self._state if not (torch.equal(*pair) or same(*pair))]
+        for tensor, before in changed:
+            tensor.data.copy_(before)
+        return bool(changed)
 
     def _run(self) -> tuple[Tensor, trials.Values]:
         with self._trials.forked():

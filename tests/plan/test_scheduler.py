@@ -155,7 +155,7 @@ def test_the_consumer_gets_each_sample_once(name, factored):
         "test", nn.Linear(3, 2), lambda m, x: output_loss(m, x) * FACTORS[name](x), False
     )
     for _ in range(3):
-        with runner.job((torch.randn(12, 3),), {}) as job:
+        with runner.call((torch.randn(12, 3),), {}) as job:
             parameters = job.problem.model.parameters
             consumer = Gathered(parameters, Outputs(12)) if factored else Stored(parameters, 12)
             consumer.outputs = ledger = Ledger(12)

@@ -14,13 +14,14 @@ _iterations: WeakKeyDictionary[Model, list[modules.PowerIteration]] = WeakKeyDic
 
 
 @contextmanager
-def applied(model: Model) -> Iterator[None]:
+def applied(model: Model) -> Iterator[bool]:
+    """Tells whether any module has other attributes inside."""
     if model not in _overrides:
         _overrides[model] = modules.Overrides(table.OVERRIDES, model.modules.values())
     cached = take_cached_weights(model)
     try:
-        with _overrides[model], scope.in_call():
-            yield
+        with _overrides[model] as changed, scope.in_call():
+            yield changed
     finally:
         _torch.cached_parametrizations().update(cached)
 

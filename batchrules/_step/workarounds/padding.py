@@ -26,9 +26,8 @@ def in_one_run(
         if (rows := physical(tensor, level)) is None:
             return False
         # A part of a split batch has to meet the branches that the whole batch met.
-        unlike = (
-            UNREAD_MASKS in plan.aids or _UNLIKE in branches.expected[len(branches.taken) :][:1]
-        )
+        expected = branches.expected[len(branches.taken) :][:1]
+        unlike = _UNLIKE in expected if expected else UNREAD_MASKS in plan.aids
         with _torch.without_function_modes(), _torch.without_transforms():
             unlike = unlike or bool((rows != rows[:1]).any())
         if unlike and not rows.is_cpu:
