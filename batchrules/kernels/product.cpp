@@ -34,6 +34,11 @@ bool product_pays(const Tensor& a, const Tensor& b) {
   const int64_t depth = b.size(1), columns = b.size(2);
   if (depth == 1) return true;
   const bool shared = b.size(0) == 1;
+  // Below 400 multiply-adds, PyTorch's batched product is a scalar loop.
+  if (!shared && b.stride(2) == 1 && columns >= 3 && a.size(1) * depth * columns < 400 &&
+      simd::is_small_product(a.size(1), depth, columns, vector_floats())) {
+    return true;
+  }
   // b is packed first, which takes four rows to repay. It takes eight if each lane's b has to be
   // transposed, comes in several blocks, or fills less than half a vector of AVX-512.
   const int64_t rows = a.size(1) * (shared ? a.size(0) : 1);

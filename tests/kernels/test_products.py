@@ -46,7 +46,9 @@ def test_products_in_every_layout(sizes, left, right):
     assert_rounded_once(product(a, b, bias), a, b, bias)
 
 
-@pytest.mark.parametrize("sizes", [(8, 8, 8), (9, 5, 13), (11, 64, 17), (30, 3, 32), (24, 40, 40)])
+@pytest.mark.parametrize(
+    "sizes", [(3, 3, 3), (8, 8, 8), (9, 5, 13), (11, 64, 17), (30, 3, 32), (24, 40, 40)]
+)
 @pytest.mark.parametrize("left", LAYOUTS)
 @pytest.mark.parametrize("right", LAYOUTS)
 def test_many_small_products_in_every_layout(sizes, left, right):
@@ -54,6 +56,12 @@ def test_many_small_products_in_every_layout(sizes, left, right):
     a = LAYOUTS[left](torch.randn(70, rows, depth))
     b, bias = LAYOUTS[right](torch.randn(70, depth, columns)), torch.randn(70, columns)
     assert_rounded_once(vmap(F.linear)(a, b.mT, bias), a, b, bias[:, None])
+
+
+@pytest.mark.parametrize("columns", [3, 8, 13, 16, 32, 64, 100, 128])
+def test_outer_products_are_exact(columns):
+    a, b = torch.randn(70, 37, 2)[:, :, :1], torch.randn(70, 1, columns)
+    assert torch.equal(vmap(F.linear)(a, b.mT), a * b)
 
 
 def test_a_product_with_a_permutation_is_exact():

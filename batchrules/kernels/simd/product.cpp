@@ -22,6 +22,40 @@ void carry(float* c, int64_t c_stride, int64_t rows, int64_t columns, double* to
   }
 }
 
+// c[r] = left[r * stride] * right, for rows of exactly so many vectors, which stay in registers.
+template <int Vectors>
+void scale_short_row(const float* left, int64_t stride, int64_t rows, const float* right,
+                     float* c) {
+  Floats row[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) row[v] = load(right + v * kFloats);
+  for (int64_t r = 0; r < rows; ++r, c += Vectors * kFloats) {
+    const float scale = left[r * stride];
+    UNROLL for (int v = 0; v < Vectors; ++v) store(c + v * kFloats, scale * row[v]);
+  }
+}
+
+// The same for any number of columns.
+void scale_row(const float* left, int64_t stride, int64_t rows, const float* right, int64_t columns,
+               float* c) {
+  if (columns == kFloats) return scale_short_row<1>(left, stride, rows, right, c);
+  if (columns == 2 * kFloats) return scale_short_row<2>(left, stride, rows, right, c);
+  if (columns == 4 * kFloats) return scale_short_row<4>(left, stride, rows, right, c);
+  if (columns == 8 * kFloats) return scale_short_row<8>(left, stride, rows, right, c);
+  if (columns < kFloats) {
+    const Part part{static_cast<int>(columns)};
+    const Floats row = load(right, part);
+    for (int64_t r = 0; r < rows; ++r) store(c + r * columns, left[r * stride] * row, part);
+    return;
+  }
+  // The last vector overlaps the one before it, since a partial store is slow with AVX2.
+  const int64_t last = columns - kFloats;
+  for (int64_t r = 0; r < rows; ++r, c += columns) {
+    const float scale = left[r * stride];
+    for (int64_t j = 0; j < last; j += kFloats) store(c + j, scale * load(right + j));
+    store(c + last, scale * load(right + last));
+  }
+}
+
 // With one row a sample the product only writes, which goes fastest in the order of memory.
 void outer_products(const Product& p) {
   const bool streamed = outgrows_cache(p.lanes * p.rows * p.columns);
@@ -31,13 +65,13 @@ void outer_products(const Product& p) {
     const Scratch<float> staged(few * p.columns);
     for (int64_t top = begin, lane = begin / p.rows, row = begin % p.rows; top < end; top += few) {
       const int64_t rows = smaller(few, end - top);
-      float* c = streamed ? staged : p.c + top * p.columns;
-      for (int64_t r = 0; r < rows; ++r, c += p.columns) {
-        const float left = p.a.lanes[lane][row * p.a.row_stride], *right = p.b.lanes[lane];
-        for_vectors<float>(p.columns, [&](int64_t j, auto part) INLINED {
-          store(c + j, left * load(right + j, part), part);
-        });
-        if (++row == p.rows) row = 0, ++lane;
+      float* const c = streamed ? staged : p.c + top * p.columns;
+      for (int64_t done = 0; done < rows;) {
+        const int64_t run = smaller(rows - done, p.rows - row);  // These rows are of one lane.
+        scale_row(p.a.lanes[lane] + row * p.a.row_stride, p.a.row_stride, run, p.b.lanes[lane],
+                  p.columns, c + done * p.columns);
+        done += run, row += run;
+        if (row == p.rows) row = 0, ++lane;
       }
       if (streamed) stream.write(staged, rows * p.columns, p.c + top * p.columns);
     }
@@ -45,42 +79,58 @@ void outer_products(const Product& p) {
 }
 
 // For many products whose tiles would cost more to set up than to run. b is read where it lies.
-template <int Vectors>
-void small_products(const Product& p) {
-  constexpr int kRows = 4;
+// Only the last vector of a row can be partial. Its kind is a template argument, since AVX2 would
+// otherwise test it at every load and store.
+template <int Rows, int Vectors, class Last>
+void small_products(const Product& p, Last last) {
+  constexpr int kLast = Vectors - 1;
   parallel_for(p.lanes, p.rows * p.depth * Vectors, [&](int64_t begin, int64_t end) {
     const int64_t rows = p.rows, depth = p.depth, columns = p.columns;
+    const Last part = last;
+    const auto read = [&](const float* row, int v) INLINED {
+      return v == kLast ? load(row + v * kFloats, part) : load(row + v * kFloats);
+    };
     const Scratch<float> upright(depth * pitch_of(columns));
-    Part parts[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) parts[v] = first<float>(columns - v * kFloats);
     for (int64_t lane = begin; lane < end; ++lane) {
       Matrix a = in_lane(p.a, lane), b = in_lane(p.b, lane);
       if (b.column_stride != 1) {
         pack(b, depth, columns, upright, pitch_of(columns));
         b = {upright, pitch_of(columns), 1};
       }
-      for (int64_t top = 0; top < rows; top += kRows) {
-        Floats sums[kRows][Vectors]{};
-        const float* lefts[kRows];  // The last row is repeated to fill them.
-        UNROLL for (int r = 0; r < kRows; ++r) lefts[r] =
-            a.from(smaller(top + r, rows - 1), 0).data;
-        for (int64_t k = 0; k < depth; ++k) {
+      float* c = p.c + lane * rows * columns;
+      for (int64_t top = 0; top < rows; top += Rows) {
+        Floats sums[Rows][Vectors]{};
+        const float* lefts[Rows];  // The last row is repeated to fill them.
+        UNROLL for (int r = 0; r < Rows; ++r) lefts[r] = a.from(smaller(top + r, rows - 1), 0).data;
+        const float* row = b.data;
+        for (int64_t k = 0, at = 0; k < depth; ++k, at += a.column_stride, row += b.row_stride) {
           UNROLL for (int v = 0; v < Vectors; ++v) {
-            const Floats right = load(b.from(k, 0).data + v * kFloats, parts[v]);
-            UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] +=
-                lefts[r][k * a.column_stride] * right;
+            const Floats right = read(row, v);
+            UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += lefts[r][at] * right;
           }
         }
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          const Floats bias = p.bias.data ? load(p.bias[lane] + v * kFloats, parts[v]) : Floats{};
-          float* c = p.c + (lane * rows + top) * columns + v * kFloats;
-          UNROLL for (int r = 0; r < kRows; ++r) {
-            if (top + r < rows) store(c + r * columns, sums[r][v] + bias, parts[v]);
+        if (p.bias.data) {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            const Floats bias = read(p.bias[lane], v);
+            UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += bias;
           }
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          if (top + r >= rows) break;
+          UNROLL for (int v = 0; v < kLast; ++v) store(c + v * kFloats, sums[r][v]);
+          store(c + kLast * kFloats, sums[r][kLast], part);
+          c += columns;
         }
       }
     }
   });
+}
+
+// Eight sums at a time hide the latency of a multiply-add.
+template <class Last>
+void small_products(const Product& p, Last last) {
+  if (p.columns > kFloats) return small_products<4, 2>(p, last);
+  p.rows % 8 == 0 || p.rows % 8 > 4 ? small_products<8, 1>(p, last) : small_products<4, 1>(p, last);
 }
 
 Blocks blocks_of(const Product& p, int64_t packed_floats, int64_t unit) {
@@ -232,8 +282,10 @@ void solve(const Product& p) {
   if (p.depth == 1 && p.b.column_stride == 1 && !p.bias.data && !p.scales && !p.accumulate)
     return outer_products(p);
   if (p.lanes > 1 && is_small_product(p.rows, p.depth, p.columns, kFloats) && !p.scales &&
-      !p.accumulate)
-    return p.columns <= kFloats ? small_products<1>(p) : small_products<2>(p);
+      !p.accumulate) {
+    const int rest = p.columns % kFloats;
+    return rest == 0 ? small_products(p, Whole{}) : small_products(p, Part{rest});
+  }
   // Each copied number has to save many multiply-adds.
   if (p.lanes == 1 && smaller(p.rows, smaller(p.depth, p.columns)) >= 64) {
     if (p.a.column_stride == 1 && !p.accumulate) return multiply_without_zero_rows(p);
