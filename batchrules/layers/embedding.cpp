@@ -117,19 +117,19 @@ Tensors by_operators(const Tensor& grad, const Tensor& indices, const Tensor& so
     return {zeros.scatter_add(1, to.expand_symint({lanes, entries, width}),
                               at::where(counts.unsqueeze(2), addends, 0))};
   }
-  const Tensor places = indices + lane_starts(lanes, rows, indices);
-  // The CPU's embedding kernel sets up an operator for each entry. One more row takes the skipped.
-  if (grad.is_cpu()) {
-    const SymInt all = lanes * rows;
-    const Tensor to = at::where(counts, places, Scalar(all)).expand_symint({lanes, entries});
-    const Tensor sums = at::zeros_symint({all + 1, width}, grad.options())
-                            .scatter_add_(0, to.flatten().unsqueeze(1).expand_symint({-1, width}),
-                                          addends.flatten(0, 1));
-    return {sums.narrow_symint(0, 0, all).unflatten_symint(0, {lanes, rows})};
+  // One more row takes the skipped entries. An index of -1 would not do: CUDA's kernel sizes its
+  // buffers for as many distinct indices as the table has rows.
+  const SymInt all = lanes * rows;
+  const Tensor to = at::where(counts, indices + lane_starts(lanes, rows, indices), Scalar(all));
+  Tensor sums;
+  if (grad.is_cpu()) {  // The CPU's embedding kernel sets up an operator for each entry.
+    const Tensor places = to.expand_symint({lanes, entries}).flatten().unsqueeze(1);
+    sums = at::zeros_symint({all + 1, width}, grad.options())
+               .scatter_add_(0, places.expand_symint({-1, width}), addends.flatten(0, 1));
+  } else {
+    sums = at::embedding_dense_backward_symint(addends, to, all + 1, /*padding_idx=*/all, false);
   }
-  const Tensor to = at::where(counts, places, -1);  // The padding index of the folded table.
-  return {at::embedding_dense_backward_symint(addends, to, lanes * rows, -1, false)
-              .unflatten_symint(0, {lanes, rows})};
+  return {sums.narrow_symint(0, 0, all).unflatten_symint(0, {lanes, rows})};
 }
 
 const Fused fused({

@@ -126,3 +126,22 @@ def test_the_check_makes_nothing_on_the_default_device():
     with torch.device("meta"), pytest.warns(UserWarning, match="differs from ordinary autograd"):
         found = per_sample_grad(model, loss)(x)
     assert_same(found, loop_gradients(model, loss, x))
+
+
+@on_the_device
+@pytest.mark.parametrize("function", [per_sample_grad, lambda *given: clipped_grad(*given, 1.0)])
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_tables_kernel_gets_only_indices_of_its_rows(kind, function):
+    """CUDA's sizes its buffers by the number of rows, so an index of -1 would write past them."""
+    in_range = []
+
+    def kernel(gradient, indices, rows, *options):
+        on_cpu = gradient.cpu(), indices.cpu()
+        in_range.append(0 <= on_cpu[1].min() <= on_cpu[1].max() < rows)
+        return torch.ops.aten.embedding_dense_backward(*on_cpu, rows, *options).to(gradient.device)
+
+    tokens = torch.tensor([[0, 1, 1], [2, 0, 2]])
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("embedding_dense_backward", kernel, "PrivateUse1")
+        function(kind(5, 4, padding_idx=0), output_loss)(tokens)
+    assert in_range and all(in_range)
