@@ -1,6 +1,7 @@
 #include "batchrules/layers/convolution_patches.h"
 
 #include "batchrules/core/devices.h"
+#include "batchrules/core/tensor_cores.h"
 
 namespace batchrules {
 namespace {
@@ -21,7 +22,20 @@ struct Slide {
   SymInt count;  // Of one lane's places.
 };
 
-// [L, N, C, *S] -> [L, C * taps, N * places]. im2col would launch a kernel for each image.
+// Whether convolutions may use TF32 while matrix products may not, which is PyTorch's default on a
+// GPU. Meta tensors stand for a GPU's.
+bool only_convolutions_use_tf32(const Tensor& x) {
+  if (x.scalar_type() != at::kFloat) return false;
+  const auto& context = at::globalContext();
+  const auto backend = x.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA;
+  const auto allows = [&](at::Float32Op op) {
+    return context.float32Precision(backend, op) == at::Float32Precision::TF32;
+  };
+  return allows(at::Float32Op::CONV) && !allows(at::Float32Op::MATMUL) &&
+         (x.is_cpu() || (context.userEnabledCuDNN() && (x.is_meta() || is_on_ampere_or_later(x))));
+}
+
+// [L, N, C, *S] -> [L, C, *taps, N, *places], a view. im2col would launch a kernel for each image.
 Tensor patches_of(Tensor images, c10::SymIntArrayRef places, const Shape& taps,
                   const kernels::Window& window) {
   const int64_t dims = std::ssize(taps);
@@ -38,9 +52,20 @@ Tensor patches_of(Tensor images, c10::SymIntArrayRef places, const Shape& taps,
   }
   order.push_back(1);
   for (int64_t d = 0; d < dims; ++d) order.push_back(3 + d);
-  return images.permute(order).reshape_symint({images.sym_size(0),
-                                               images.sym_size(2) * product(taps),
-                                               images.sym_size(1) * product(places)});
+  return images.permute(order);
+}
+
+// rows [G, O, K] x patches [L, C, *taps, N, *places] -> [G, O, terms], as a 1 x 1 convolution with
+// G groups of K channels. A switch of TF32 for matrix products would act on all threads.
+Tensor convolved_product(const Tensor& rows, const Tensor& patches, int64_t dims, int64_t groups,
+                         const SymInt& terms) {
+  const SymInt products = rows.sym_size(0), depth = rows.sym_size(2);
+  const Tensor planes = patches.unflatten_symint(1, {groups, patches.sym_size(1) / groups})
+                            .movedim(dim_range(2, 3 + dims), dim_range(3 + dims, 4 + 2 * dims))
+                            .reshape_symint({1, products * depth, terms});
+  const SymInt one = 1, none = 0;
+  return at::convolution_symint(planes, rows.flatten(0, 1).unsqueeze(2), {}, one, none, one, false,
+                                none, products);
 }
 
 }  // namespace
@@ -69,11 +94,16 @@ Tensor weight_gradient_by_patches(const Pullback<>& tensors, const ConvolutionOp
     const Tensor &images = piece[0], &places = piece[1];
     const SymInt lanes = images.sym_size(0);
     const Tensor patches =
-        patches_of(images, places.sym_sizes().slice(3), slide.taps, options.window)
-            .reshape_symint({lanes * groups, terms, slide.count});
+        patches_of(images, places.sym_sizes().slice(3), slide.taps, options.window);
     const Tensor rows =
         places.transpose(1, 2).reshape_symint({lanes * groups, weight[0] / groups, slide.count});
-    return Tensors{at::bmm(rows, patches.mT()).view_symint(concat({lanes}, weight))};
+    // cuDNN counts the elements of one image in 32 bits.
+    const SymInt largest = (terms * slide.count * groups).max(weight[0] * terms.max(slide.count));
+    const Tensor result =
+        only_convolutions_use_tf32(rows) && lanes <= int32_samples(rows, largest)
+            ? convolved_product(rows, patches, std::ssize(slide.taps), groups, terms)
+            : at::bmm(rows, patches.reshape_symint({lanes * groups, terms, slide.count}).mT());
+    return Tensors{result.reshape_symint(concat({lanes}, weight))};
   };
   // Pieces bound the patches, but cost a copy of the result. They would also fix a traced size.
   const Tensors both{slide.images, slide.places};

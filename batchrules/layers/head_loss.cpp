@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 
 #include "batchrules/core/rules.h"
+#include "batchrules/core/tensor_cores.h"
 #include "batchrules/layers/linear.h"
 
 namespace batchrules {
@@ -24,8 +25,14 @@ namespace {
 
 ScalarType wide_of(const Tensor& tensor) { return at::toOpMathType(tensor.scalar_type()); }
 
-// Only CUDA multiplies 16 bits into float32. Elsewhere the operands are widened.
-ScalarType operand_dtype(const Tensor& x) { return x.is_cuda() ? x.scalar_type() : wide_of(x); }
+// Only CUDA multiplies 16 bits into float32. It refuses float16 if that may be summed in float16,
+// and bfloat16 on older cards. The operands are then widened, as they are in arithmetic.py.
+ScalarType operand_dtype(const Tensor& x) {
+  const bool narrow = x.scalar_type() == at::kHalf
+                          ? x.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS()
+                          : is_on_ampere_or_later(x);
+  return narrow ? x.scalar_type() : wide_of(x);
+}
 
 // [L, M, K] x [L or 1, K, N], in at least float32.
 Tensor wide_product(const Tensor& a, const Tensor& b) {

@@ -198,7 +198,29 @@ def test_rms_norm_uses_the_fused_kernels():
     ],
 )
 def test_the_weight_gradient_of_a_convolution_is_chosen_by_shape(layer, size, by_product):
-    assert ("bmm" in launches(per_sample(layer, meta(size, 8, 10, 10)))) == by_product
+    step = per_sample(layer, meta(size, 8, 10, 10))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert ("bmm" in launches(step)) == by_product
+    # By default only convolutions may use TF32, so the product is made as one of them.
+    assert "bmm" not in launches(step)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+def test_patches_that_are_convolved_give_the_same_gradient(kind):
+    layer, setting = kind(4, 6, 3, stride=2, padding=1, groups=2), torch.backends.mkldnn.conv
+    for parameter in layer.parameters():  # TF32 holds small integers exactly.
+        parameter.data.random_(-1, 2)
+    step = per_sample(layer, torch.empty(3, 4, *[5] * (layer.weight.dim() - 2)).random_(-2, 3))
+    with batchrules.portable():
+        expected = step()
+        before, setting.fp32_precision = setting.fp32_precision, "tf32"
+        try:
+            with torch.profiler.profile() as profile:
+                found = step()
+        finally:
+            setting.fp32_precision = before
+    assert "aten::bmm" not in [event.name for event in profile.events()]
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("kind", "most"), [(nn.LSTM, 4), (nn.GRU, 10), (nn.RNN, 4)])
