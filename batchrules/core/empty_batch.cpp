@@ -52,6 +52,13 @@ Tensor without_samples(const Tensor& result, const Tensor& zero) {
   return Batched::first(linked ? none + zero : none.clone()).wrap();
 }
 
+// A tensor that is written in place comes to depend on the other arguments, as with samples.
+void link_written(const Tensor& written, const Tensor& zero) {
+  if (!is_batched(written) || !zero.defined() || !zero.requires_grad()) return;
+  if (written.is_floating_point() || written.is_complex())
+    Batched::unwrap(written).value.add_(zero);
+}
+
 // With no elements a view can neither infer a size of -1 nor keep its strides, so one sample does.
 void view_without_samples(Call& call) {
   const Tensor sample = call[0].toTensor();
@@ -103,8 +110,11 @@ void run_on_stand_in(Call& call, Action rule) {
     return rule();
   }
   const c10::impl::ExcludeDispatchKeyGuard physical(kBatched);
-  if (!given.empty() && call.writes(0) && call.values().size() == 1) return call.finish({given[0]});
   const Tensor zero = zero_from(given);
+  if (!given.empty() && call.writes(0) && call.values().size() == 1) {
+    if (given[0].isTensor()) link_written(given[0].toTensor(), zero);
+    return call.finish({given[0]});
+  }
   for (auto& result : call.values()) {
     result = map_tensors(result, [&](const Tensor& each) { return without_samples(each, zero); });
   }

@@ -43,3 +43,10 @@ def test_ordinary_backward_gives_zero_gradients(name):
 def test_no_integer_is_divided_by_zero(divide):
     none = torch.empty(0, 4, dtype=torch.long)
     torch.testing.assert_close(torch.vmap(divide)(none, none), none)
+
+
+def test_a_tensor_that_is_written_in_place_depends_on_what_is_written():
+    source = torch.empty(0, 4, requires_grad=True)
+    written = torch.vmap(lambda target, source: target.clone().copy_(source))
+    (found,) = torch.autograd.grad(written(torch.empty(0, 4), source).sum(), source)
+    assert found.shape == (0, 4)
