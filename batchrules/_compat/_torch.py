@@ -188,6 +188,15 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def targets_and_weights_of_mean(node: Any) -> tuple[Tensor, Tensor | None] | None:
+    """Of a node of `nll_loss` with reduction="mean". A checkpoint would run again to show them."""
+    if type(node).__name__ not in ("NllLossBackward0", "NllLoss2DBackward0"):
+        return None
+    if node._saved_reduction != 1 or node._raw_saved_target.unpack_hook is not None:
+        return None
+    return node._raw_saved_target.data, node._raw_saved_weight.data
+
+
 BatchNormNode = torch._C._functions.NativeBatchNormBackward0  # type: ignore[attr-defined]
 # A Function that is recorded at the innermost level alone, and the switch that lets it run there.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction

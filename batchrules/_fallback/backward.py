@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from batchrules._compat import _torch
 from batchrules._compat._torch import graph_nodes
+from batchrules._fallback import lints
 from batchrules._isolation.watch import Watch, unwatched
 from batchrules._reductions import arithmetic
 from batchrules._step import jacobian
@@ -21,6 +22,7 @@ class Backward:
     def __init__(self, parameters: Sequence[Tensor], watch: Watch) -> None:
         self._leaves, self._watch = tuple(parameters), watch
         self.functions: list[Any] = []  # The autograd.Function classes that were met.
+        self.loses_class_weights = False
         self._plain_count = -1  # Of the operators of a run whose graph needed no care.
 
     def gradients(self, loss: Tensor, create_graph: bool = False) -> Gradients:
@@ -91,6 +93,7 @@ class Backward:
                     lambda grads: tuple(g if g is None else g.contiguous() for g in grads)
                 )
             else:
+                self.loses_class_weights |= lints.loses_class_weights(node)
                 continue
             self._plain_count = -1
         return reentrant

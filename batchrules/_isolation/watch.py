@@ -31,7 +31,6 @@ class Seen(NamedTuple):
     errors: bool = False  # Whether one raised what a loop would not raise for every sample.
     narrow: bool = False  # Whether any argument was of 16 bits.
     read_kept: bool = False
-    lost_weights: bool = False  # Whether class weights cancelled, in a mean over one target.
     will_undo: bool = False  # Whether the run has written to older memory.
 
 

@@ -291,7 +291,7 @@ class Job:
         plan = replace(attempts.plan, state=frozenset(loop.written))
         attempts.plan = plan.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
         self._scheduler.undone |= loop.undone
-        if loop.watch.seen.lost_weights:
+        if loop.backward.loses_class_weights:
             self._scheduler.notices.add(notices.CLASS_WEIGHTS)
 
     def _report(self, cause: str, place: Place) -> None:

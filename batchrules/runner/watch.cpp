@@ -38,7 +38,6 @@ struct Watch {
   bool errors = false;  // Any that a loop would not have raised for every sample.
   bool narrow = false;  // Whether any argument was of 16 bits.
   bool read_kept = false;
-  bool lost_weights = false;
 };
 
 thread_local std::unique_ptr<Watch> current_watch;
@@ -118,15 +117,6 @@ void note_writes(Watch& watch, const c10::OperatorHandle& op, std::span<const IV
   if (schema.name() == "aten::_has_compatible_shallow_copy_type"sv) {
     note_assignment(watch, op, values[0].toTensor(), values[1].toTensor());
   }
-}
-
-// A weighted mean over one target divides by the very weight that it has multiplied by.
-bool loses_class_weights(const std::string& name, std::span<const IValue> values) {
-  if (name != "aten::cross_entropy_loss"sv && name != "aten::nll_loss_nd"sv) return false;
-  const Tensor& target = values[1].toTensor();
-  return values[2].isTensor() && values[2].toTensor().defined() &&
-         values[3].toInt() == at::Reduction::Mean && !target.is_floating_point() &&
-         target.sym_numel() == 1;
 }
 
 void note_arguments(Watch& watch, std::span<const IValue> values) {
@@ -277,7 +267,6 @@ void watch_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   ++watch.operators;
   note_writes(watch, op, values);
   note_arguments(watch, values);
-  watch.lost_weights |= loses_class_weights(schema.name(), values);
   const bool draws = watch.reports_draws && !switch_off_noise(op, values) &&
                      op.hasTag(at::Tag::nondeterministic_seeded);
 
@@ -347,8 +336,7 @@ extern "C" C10_EXPORT const char* batchrules_watch_report() {
   for (const auto& name : watch.loops) loops += (loops.empty() ? "\"" : ",\"") + name + "\"";
   text = R"({"writes":[)" + writes + R"(],"loops":[)" + loops + R"(],"operators":)" +
          std::to_string(watch.operators) + R"(,"errors":)" + flag(watch.errors) + R"(,"narrow":)" +
-         flag(watch.narrow) + R"(,"read_kept":)" + flag(watch.read_kept) + R"(,"lost_weights":)" +
-         flag(watch.lost_weights) + R"(,"will_undo":)" +
+         flag(watch.narrow) + R"(,"read_kept":)" + flag(watch.read_kept) + R"(,"will_undo":)" +
          flag(watch.journal && !watch.journal->empty()) + "}";
   return text.c_str();
 }
