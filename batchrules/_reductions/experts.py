@@ -14,6 +14,8 @@ from torch import Tensor
 from batchrules._reductions import arithmetic, precision
 from batchrules._reductions.deferred import Deferred
 
+_LEAST_STRIP = 128  # A product with fewer rows is slow.
+
 
 @dataclass(frozen=True)
 class Experts(Deferred):
@@ -123,18 +125,27 @@ class Experts(Deferred):
             yield some
 
     def _pairs(self, left: Tensor, right: Tensor, experts: Tensor, wide: torch.dtype) -> Tensor:
-        lefts, rights = (arithmetic.product(a, a.mT) for a in self._operands(left, right, wide))
-        unused = experts == self.count
-        energy = (lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)).masked_fill_(unused, 0)
+        """[5, n] for n rows of T tokens. The T x T products are made a strip at a time."""
+        factors, unused = self._operands(left, right, wide), experts == self.count
         ids = experts.int()
-        apart = ids[:, :, None] != ids.masked_fill(unused, -1)[:, None]
-        terms = lefts.mul_(rights).masked_fill_(apart, 0)
-        diagonals = terms.diagonal(0, 1, 2)
-        reaches = terms.new_zeros(len(terms), self.count + 1).scatter_add_(
-            1, experts, diagonals.sqrt()
-        )
-        sums = [reaches.square_().sum(1), diagonals.sum(1), energy.sum(1)]
-        return torch.stack([terms.sum((1, 2)), terms.abs_().sum((1, 2)), *sums])
+        others = ids.masked_fill(unused, -1)[:, None]
+        height = max(_LEAST_STRIP, 2 * arithmetic.tile_size(left.device) // experts.numel())
+
+        def strip(top: int) -> Tensor:
+            """[4, n, height]: each token's sum, absolute sum, own term and energy."""
+            some = slice(top, top + height)
+            lefts, rights = (arithmetic.product(a[:, some], a.mT) for a in factors)
+            energy = lefts.diagonal(top, 1, 2) + rights.diagonal(top, 1, 2)
+            terms = lefts.mul_(rights).masked_fill_(ids[:, some, None] != others, 0)
+            sums = terms.sum(2), terms.abs_().sum(2), terms.diagonal(top, 1, 2)
+            return torch.stack([*sums, energy.masked_fill_(unused[:, some], 0)])
+
+        strips = [strip(top) for top in range(0, experts.shape[1], height)]
+        tokens = torch.cat(strips, 2) if len(strips) > 1 else strips[0]
+        reaches = tokens.new_zeros(len(experts), self.count + 1)
+        reaches.scatter_add_(1, experts, tokens[2].sqrt())
+        value, absolute, diagonal, energy = tokens.sum(2)
+        return torch.stack([value, absolute, reaches.square_().sum(1), diagonal, energy])
 
     # Weighted sums.
 

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, lazy_grad
-from batchrules._reductions import arithmetic, clipping
+from batchrules._reductions import arithmetic, clipping, experts
 
 SIZE = 4
 paths = pytest.mark.parametrize(
@@ -35,15 +35,16 @@ needs_chunks = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     monkeypatch.setattr(arithmetic, "_CPU_TILE", 2000)
+    monkeypatch.setattr(experts, "_LEAST_STRIP", 5)
 
 
 def one_weight(*shape):
     return nn.ParameterDict({"w": torch.randn(shape) / 4})
 
 
-def routed(tokens, experts=4, unused=0):
+def routed(tokens, count=4, unused=0):
     """Tokens [B, T, 16], and the ends of the experts' runs. The last expert may get none."""
-    ends = torch.randint(tokens - unused + 1, (SIZE, experts)).sort().values.int()
+    ends = torch.randint(tokens - unused + 1, (SIZE, count)).sort().values.int()
     ends[:, -1] = ends[0, -2] = tokens - unused
     return torch.randn(SIZE, tokens, 16), ends
 
@@ -281,3 +282,25 @@ def test_a_clipped_sum_of_experts_reads_nothing_back():
     sums, bound = {}, torch.ones(1, 1, device="meta")
     clipping.add_clipped(sums, [{0: gradient}], clipping.Bound(bound, bound, 0, 1, rounds=True))
     assert gradient.experts and sums[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("width", [16, 512])  # The tokens are sorted by expert, or they are not.
+def test_a_crowded_expert_never_holds_all_pairs_of_its_tokens(width):
+    tokens, count = 240, 2048 // width
+    model, x = one_weight(count, width, width), torch.randn(2, tokens, width)
+    ends = torch.linspace(0.9 * tokens, tokens, count).int()
+    loss = lambda model, x: torch._grouped_mm(x[0], model["w"], ends).square().mean()
+    with batchrules.portable(), torch.profiler.profile(record_shapes=True) as profile:
+        found = clipped_grad(model, loss, 1.0)(x)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert not [shape for shape in shapes if shape[-2:] in ([216, 216], [240, 240])]
+    expected = flat(loop_gradients(model, loss, x)).norm(dim=1)
+    torch.testing.assert_close(found.norms, expected.float(), rtol=1e-3, atol=0)
+
+
+def test_a_negative_number_names_an_expert_from_the_end():
+    model, x = one_weight(6, 16, 16), torch.randn(SIZE, 3, 16)
+    ids = torch.tensor([[-1, 5, 0], [-6, 0, 2], [1, -1, -1], [3, -3, 4]])
+    loss = lambda model, x, ids: torch.bmm(x[0, :, None], model["w"][ids[0]]).sin().sum()
+    expected = clipped_sum(loop_gradients(model, loss, x, ids), 1.0)
+    assert_same(clipped_grad(model, loss, 1.0, strict=True)(x, ids).sum, expected)
