@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._compat import _torch, scope
+from batchrules._compat import _torch, scope, tensor_dicts
 from batchrules._fallback import splitting
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._loader import library
@@ -52,9 +52,8 @@ class _Split:
         noise, args = TorchRandomState(), list(call.args)
         mapped = [i for i, dim in enumerate(call.in_dims) if dim is not None]
         whole = len(rows) == call.size
-        places = lambda i: torch.tensor(rows, device=args[i].device)
         for i in () if whole else mapped:
-            args[i] = args[i].index_select(call.in_dims[i], places(i))
+            args[i] = _take(args[i], call.in_dims[i], rows)
         versions = [_version(arg) for arg in args]
         written = lambda: [i for i, arg in enumerate(args) if _version(arg) != versions[i]]
 
@@ -72,7 +71,7 @@ class _Split:
                 return self._attempt(rows, branches)
         if not branches.ended:
             for i in [i for i in written() if i in mapped and not whole]:
-                call.args[i].index_copy_(call.in_dims[i], places(i), args[i])
+                _put(call.args[i], call.in_dims[i], rows, args[i])
             self._parts.append((rows, output))
         elif any(whole or i not in mapped for i in written()):
             raise RuntimeError(
@@ -90,7 +89,8 @@ class _Split:
             return self._call.function(*args, **kwargs)
 
     def _joined(self) -> Any:
-        flat, structures = zip(*(_torch.pytree.tree_flatten(output) for _, output in self._parts))
+        flatten = partial(_torch.pytree.tree_flatten, is_leaf=tensor_dicts.is_collection)
+        flat, structures = zip(*(flatten(output) for _, output in self._parts))
         if any(structure != structures[0] for structure in structures):
             raise _mismatch(
                 f"structures: {structures[0]} and "
@@ -104,10 +104,25 @@ class _Split:
         )
 
 
-def _version(value: Any) -> int | None:
-    return (
-        _torch.version_of(value) if isinstance(value, Tensor) and not value.is_inference() else None
-    )
+def _take(value: Any, dim: Any, rows: Rows) -> Any:
+    """A copy of these rows of a tensor, or of a TensorDict, which vmap also maps as a whole."""
+    places = torch.tensor(rows, device=value.device or "cpu")
+    if isinstance(value, Tensor):
+        return value.index_select(dim, places)
+    return value[(slice(None),) * (dim % value.ndim) + (places,)].clone()
+
+
+def _put(value: Any, dim: Any, rows: Rows, source: Any) -> None:
+    places = torch.tensor(rows, device=value.device or "cpu")
+    if isinstance(value, Tensor):
+        value.index_copy_(dim, places, source)
+    else:
+        value[(slice(None),) * (dim % value.ndim) + (places,)] = source
+
+
+def _version(value: Any) -> list[int]:
+    tensors = (each for each in _torch.pytree.tree_leaves(value) if isinstance(each, Tensor))
+    return [_torch.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _mismatch(what: str) -> RuntimeError:
@@ -120,16 +135,20 @@ def _mismatch(what: str) -> RuntimeError:
 def _join(pieces: tuple[Any, ...], dim: int | None, order: list[int]) -> Any:
     first = pieces[0]
     if dim is None:
-        if not all(
-            torch.equal(first, each) if isinstance(first, Tensor) else first == each
-            for each in pieces
-        ):
+        if not all(_equal(first, each) for each in pieces):
             raise _mismatch("values where out_dims is None")
         return first
-    shapes = list(dict.fromkeys(tuple(each.movedim(dim, 0).shape[1:]) for each in pieces))
+    dim %= first.ndim
+    shapes = list(dict.fromkeys((*each.shape[:dim], *each.shape[dim + 1 :]) for each in pieces))
     if len(shapes) > 1:
         raise _mismatch(f"shapes: {list(shapes[0])} and {list(shapes[1])}")
-    return torch.cat(pieces, dim).index_select(dim, torch.tensor(order, device=first.device))
+    return _take(torch.cat(pieces, dim), dim, order)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor):
+        return torch.equal(a, b)
+    return bool((a == b).all()) if tensor_dicts.is_collection(a) else a == b
 
 
 def _run_vmap(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -114,7 +114,7 @@ class Runner:
             inference or nullcontext(),
             torch.enable_grad(),
         ):
-            batch, sharded = Batch(args, kwargs, name), shards.current()
+            batch, sharded = Batch(args, kwargs, name, private), shards.current()
             model, snapshot = self._scanned()
             options = {**self._options, "may_write_parameters": not private, "bounded": private}
             options["sharded"] = bool(private and sharded and sharded.wholes)
@@ -137,7 +137,7 @@ class Runner:
     def call(self, args: Any, kwargs: Any) -> Iterator[Call]:
         with self.prepared(args, kwargs) as (problem, snapshot):
             model = problem.model
-            unsplit = problem.batch.unsplit(self._private)
+            unsplit = problem.batch.unsplit()
             doubts = [unsplit, _OPACUS_HOOKS if model.has_opacus_hooks else None]
             for doubt in filter(None, doubts):
                 if self._private:

@@ -1,29 +1,18 @@
 """The arguments of a call: the tensors in them, and how to rebuild them around other tensors."""
 
 import copy
-import dataclasses
-import enum
-import inspect
-from argparse import Namespace
-from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence, Sized
-from numbers import Number
-from pathlib import PurePath
-from types import EllipsisType, NoneType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, NoReturn
 
 import torch
-from torch import Size, Tensor
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from batchrules._compat._torch import pytree
+from batchrules._compat import tensor_dicts
+from batchrules._step import containers
 
 Rows = range | list[int]
 _Rebuild = Callable[[Sequence[Tensor]], Any]
-# Options, which hold no rows of a batch.
-_PLAIN = (
-    *(NoneType, EllipsisType, Number, str, slice, type, enum.Enum, PurePath, Size, torch.dtype),
-    *(torch.device, torch.layout, torch.memory_format, torch.Generator),
-)
 _REMEDY = (
     "Pass it as a tensor with a row for each sample, padded if need be, or pass a tensor of "
     "indices into it. If the samples do share it, let the loss capture it."
@@ -31,14 +20,21 @@ _REMEDY = (
 
 
 class Batch:
-    """Every tensor holds one sample a row. Anything else is shared by all samples."""
+    """Every tensor holds one sample a row. Anything else is shared by all samples.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str) -> None:
-        self._caller = caller
+    If it is `bounded`, no sample may see another's data through what is shared.
+    """
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str, bounded: bool = False
+    ) -> None:
+        self._caller, self._bounded = caller, bounded
         self._lengths: dict[str, int] = {}  # Of the sequences that hold no tensor.
         self._entries: dict[str, int] = {}  # How many values lie in each, at any depth.
         self._unknown: dict[str, str] = {}  # The types of what may hold anything.
-        self._plain = 0
+        self._plain = self._uses = 0  # These count the options and the tensors met so far.
+        self._indices: dict[int, int] = {}  # A tensor's place in `tensors`, by its id.
+        self._open: list[int] = []  # The ids of the containers around what is being scanned.
         self.tensors: list[Tensor] = []
         self._paths: list[str] = []
         self._args = [self._scan(value, f"args[{i}]") for i, value in enumerate(args)]
@@ -50,14 +46,14 @@ class Batch:
             return self.tensors
         return [select(tensor, rows) for tensor in self.tensors]
 
-    def unsplit(self, bounded: bool) -> str | None:
+    def unsplit(self) -> str | None:
         """Describes an argument that seems to hold the samples' data, or under a bound may."""
         doubts = [
             f"{path} has one entry a sample but is not a tensor"
             for path, length in self._lengths.items()
             if length == self.size > 0
         ]
-        if bounded:
+        if self._bounded:
             doubts += [
                 f"{path} is a {kind}, which has no rows to take"
                 for path, kind in self._unknown.items()
@@ -84,37 +80,71 @@ class Batch:
         kwargs = self._kwargs and {name: make(tensors) for name, make in self._kwargs.items()}
         return function(first, *args, **kwargs)
 
-    def _scan(self, value: Any, path: str) -> _Rebuild:
-        if isinstance(value, Tensor):
-            index = len(self.tensors)
-            self.tensors.append(value.clone() if value.is_inference() else value)
-            self._paths.append(path)
-            return lambda tensors: tensors[index]
+    def _scan(self, value: Any, path: str, beside: bool = False) -> _Rebuild:
+        """A value that lies `beside` a container's entries may refer to them, but adds no rows."""
+        if isinstance(value, Tensor) and not tensor_dicts.is_unbatched(value):
+            if not beside:
+                self._indices[id(value)] = len(self.tensors)
+                self.tensors.append(value.clone() if value.is_inference() else value)
+                self._paths.append(path)
+            if (index := self._indices.get(id(value))) is not None:
+                self._uses += 1
+                return lambda tensors: tensors[index]
         if isinstance(value, PackedSequence):
             if not len(value.batch_sizes):  # An empty Poisson batch, which cannot be padded.
                 data = self._scan(value.data, path)
                 return lambda tensors: _packed(data(tensors)[:, None], torch.ones(len(tensors[0])))
             padded = self._scan(pad_packed_sequence(value, batch_first=True), path)
             return lambda tensors: _packed(*padded(tensors))
-        if _is_plain(value):
+        if containers.is_plain(value):
             self._plain += 1
             return lambda _: value
-        if (opened := _opened(value)) is None:
-            self._unknown[path] = type(value).__name__
+        try:
+            opened = None if id(value) in self._open else containers.opened(value)
+        except ValueError as error:
+            raise ValueError(f"{self._caller}: {path} {error}") from None
+        if opened is None:
+            shared = self._unopened(value, path, beside)
+            return lambda _: shared
+        self._open.append(id(value))
+        rebuild = self._scan_container(opened, path, beside)
+        self._open.pop()
+        return rebuild
+
+    def _scan_container(self, opened: containers.Opened, path: str, beside: bool) -> _Rebuild:
+        uses, plain, assemble = self._uses, self._plain, opened.assemble
+        entries = {k: self._scan(v, f"{path}[{k!r}]", beside) for k, v in opened.entries.items()}
+        # Options have names, and samples have numbers.
+        if self._uses == uses and not all(isinstance(key, str) for key in entries):
+            self._entries[path] = self._plain - plain
+            if not beside:
+                self._lengths[path] = len(entries)
+        plain = self._plain  # An attribute may hold the entries again, and they count once.
+        attributes = {k: self._scan(v, f"{path}.{k}", True) for k, v in opened.attributes.items()}
+        self._plain = plain
+        if opened.context is not None and containers.has_arrays(opened.context):
+            self._unknown[path] = "pytree node with an array in its context"
+        return lambda tensors: assemble(
+            {key: rebuild(tensors) for key, rebuild in entries.items()},
+            {name: rebuild(tensors) for name, rebuild in attributes.items()},
+            tensors[0].shape[0],
+        )
+
+    def _unopened(self, value: Any, path: str, beside: bool) -> Any:
+        """What every sample gets in the place of a value that may hold anything."""
+        kind = type(value).__name__
+        if not beside:
+            self._unknown[path] = kind
             if (length := _length(value)) is not None:
                 self._lengths[path] = length
-            return lambda _: value
-        children, assemble = opened
-        before, plain = len(self.tensors), self._plain
-        parts = {key: self._scan(child, f"{path}[{key!r}]") for key, child in children.items()}
-        # Options have names, and samples have numbers.
-        if len(self.tensors) == before and not all(isinstance(key, str) for key in children):
-            self._lengths[path], self._entries[path] = len(children), self._plain - plain
-        for name, extra in _left_behind(value, children):
-            self._unknown[f"{path}.{name}"] = (
-                f"{type(extra).__name__} outside its container's entries"
+        elif containers.has_arrays(value):
+            self._unknown[path] = f"{kind} outside its container's entries"
+        elif self._bounded:  # Most losses never read it, as with a tokenizer's record of the texts.
+            return _Withheld(
+                f"{self._caller}: {path} is a {kind}, which may hold the whole batch, so no sample "
+                f"gets it. {_REMEDY}"
             )
-        return lambda tensors: assemble({key: part(tensors) for key, part in parts.items()})
+        return value
 
     def _common_size(self) -> int:
         if not self.tensors:
@@ -145,12 +175,19 @@ def select(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
 
 
-def _is_plain(value: Any) -> bool:
-    if inspect.isfunction(value):
-        return not (value.__closure__ or _has_arrays(value.__defaults__))
-    if inspect.isbuiltin(value):
-        return value.__self__ is None or inspect.ismodule(value.__self__)
-    return isinstance(value, _PLAIN) or getattr(value, "shape", None) == ()
+class _Withheld:
+    """It stands for an attribute that samples must not read, and raises on any use."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(vars(self).get("_message", name))
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(self._message)
+
+    __call__ = __getitem__ = __iter__ = __len__ = __contains__ = __enter__ = __exit__ = _refuse
 
 
 def _length(value: Any) -> int | None:
@@ -160,59 +197,5 @@ def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, Sized) and not isinstance(value, bytes) else None
 
 
-def _has_arrays(tree: Any, known: Container[int] = ()) -> bool:
-    leaves = pytree.tree_leaves(tree)
-    return any(getattr(leaf, "shape", ()) and id(leaf) not in known for leaf in leaves)
-
-
-def _left_behind(container: Any, children: Mapping[Any, Any]) -> list[tuple[str, Any]]:
-    """The attributes with tensors or arrays that its copy would share with it."""
-    others = {k: v for k, v in getattr(container, "__dict__", {}).items() if k not in children}
-    if not others or _is_tensor_dict(container):
-        return []
-    known = set(map(id, pytree.tree_leaves(list(children.values()))))
-    return [(name, other) for name, other in others.items() if _has_arrays(other, known)]
-
-
 def _packed(padded: Tensor, lengths: Tensor) -> PackedSequence:
     return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
-
-
-def _opened(value: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], Any]] | None:
-    """A container's children by key, and a function that makes a like container of others."""
-    if _is_tensor_dict(value):
-        return dict(value.items()), lambda children: _tensor_dict(value, children)
-    if isinstance(value, MutableMapping):
-        return value, lambda children: _updated(value, children, type(value).__setitem__)
-    if isinstance(value, Mapping):
-        return value, dict
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return fields, lambda children: _updated(value, children, object.__setattr__)
-    if isinstance(value, SimpleNamespace | Namespace):
-        return vars(value), lambda children: _updated(value, children, setattr)
-    if isinstance(value, list):
-        return dict(enumerate(value)), lambda children: _updated(value, children, list.__setitem__)
-    if not pytree.tree_is_leaf(value):
-        root = id(value)  # tree_flatten leaves `is_leaf` in a cycle, so that must hold no tensor.
-        leaves, spec = pytree.tree_flatten(value, is_leaf=lambda node: id(node) != root)
-        return dict(enumerate(leaves)), lambda children: spec.unflatten(list(children.values()))
-    return None
-
-
-def _is_tensor_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and isinstance(getattr(value, "batch_size", None), Size)
-
-
-def _tensor_dict(value: Any, children: dict[Any, Any]) -> Any:
-    """A TensorDict checks its entries against its own batch size."""
-    first = next(iter(children.values()), value)
-    size = (*first.shape[:1], *value.batch_size[1:]) if value.batch_size else ()
-    return type(value).from_dict(children, batch_size=size, device=value.device)
-
-
-def _updated(value: Any, children: dict[Any, Any], assign: Callable[[Any, Any, Any], None]) -> Any:
-    result = copy.copy(value)
-    for key, child in children.items():
-        assign(result, key, child)
-    return result
