@@ -26,7 +26,9 @@ _QUOTED = re.compile(r'"((?:[^"]*"")+[^"]*)"')
 
 def read(path: Path, classes: Mapping[int, str], columns: Sequence[str] | None) -> Iterator[Row]:
     """A label is a class's number or name. `columns` names those of the texts, then the label's."""
-    known = {name.casefold(): i for i, name in classes.items()} | {str(i): i for i in classes}
+    known = {name.casefold(): i for i, name in classes.items()}
+    # pandas writes 1.0 for 1 in a column that has had gaps.
+    known |= {text: i for i in classes for text in (str(i), str(float(i)))}
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             for place, (*texts, label) in _fields(path, file, columns):

@@ -280,6 +280,7 @@ SAID = '"So good," he said'
         (f'sentence\tlabel\n{SAID} \t1\n" dull\t0\n', [(1, SAID), (0, '" dull')]),
         ('Label\tSentence\r\n\t\r\nyes\t"""So good,"" he said"\r\n', [(1, SAID)]),
         ('\ufeffidx,text,label\n7,"""So good,""\nhe said",1\n', [(1, SAID)]),
+        ("sentence,label\nfine,1.0\n", [(1, "fine")]),
         ("sentence;label\nslow, dull;NO\n", [(0, "slow, dull")]),
         ("index\tquestion\tsentence\tlabel\n0\tWhy?\tSo.\t1\n", [(1, "Why?\tSo.")]),
         ("Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n0\t7\t8\ta\tb\n", [(0, "a\tb")]),
