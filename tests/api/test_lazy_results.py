@@ -118,7 +118,21 @@ def test_scores_by_token_of_a_chunked_head():
     found, expected = (lazy_grad(model, f, keep_factors=True)(x, y) for f in (chunked, plain))
     queries = queries_for(found, 2)
     assert found._gradients["weight"].deferred
-    assert_near(reloaded(found).dot(queries, by_token=True), expected.dot(queries, by_token=True))
+    found = reloaded(found).to(x.device)
+    assert_near(found.dot(queries, by_token=True), expected.dot(queries, by_token=True))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_positions_of_a_recurrent_layer_are_its_steps_in_both_directions(kind):
+    model, x = kind(4, 5, bias=False, batch_first=True, bidirectional=True), torch.randn(3, 6, 4)
+    g = lazy_grad(model, lambda m, x: m(x)[0][:, 2].sum(), keep_factors=True)(x)
+    # The output at step 2 depends on the steps before it, in that direction. The first has h = 0.
+    steps = {"ih_l0": [0, 1, 2], "hh_l0": [1, 2], "ih_l0_reverse": [2, 3, 4, 5]}
+    for name, expected in (steps | {"hh_l0_reverse": [2, 3, 4]}).items():
+        own = g.select(f"weight_{name}")
+        scores = own.dot(queries := queries_for(own, 1), by_token=True)
+        assert [step for step in range(6) if scores[:, step].any()] == expected
+        assert_near(scores.sum(1), own.dot(queries))
 
 
 def pooled(model, ids):

@@ -36,6 +36,8 @@ def install(folder):
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, device_module())
     kernels.register()
+    # Forward mode scripts some functions at its first use, and cannot script our wrappers.
+    torch.func.jvp(torch.sin, (torch.ones(1),), (torch.ones(1),))
     move_new_tensors()
 
 
