@@ -53,8 +53,12 @@ def _fields(
     skipped, first = next((pair for pair in enumerate(file) if pair[1].strip(" \t,;\r\n")), (0, ""))
     delimiter = "\t" if "\t" in first else max(",;", key=first.count)
     is_bare = delimiter == "\t" and not first.startswith('"')
-    quoting = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
-    reader = csv.reader(chain([first], file), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        chain([first], file),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     place = lambda: f"{path}:{skipped + reader.line_num}"
 
     def cleaned(field: str) -> str:
@@ -62,6 +66,7 @@ def _fields(
             field = quoted[1].replace('""', '"')
         return re.sub(r"[\t\r\n]+", " ", field).strip()
 
+    records: Iterator[list[str]]
     records = (fields for record in reader if any(fields := list(map(cleaned, record))))
     try:
         if not (header := next(records, None)):

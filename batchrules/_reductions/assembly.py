@@ -132,7 +132,10 @@ def formed(layout: Layout, size: int, terms: Sequence[Term]) -> Tensor:
 
 def _lookup(terms: Sequence[Term]) -> Lookup | None:
     pairs = [(term.indices, term.rows) for term in terms if isinstance(term, Lookup)]
-    return Lookup(*map(_joined, zip(*pairs))) if pairs else None
+    if not pairs:
+        return None
+    indices, rows = map(_joined, zip(*pairs))
+    return Lookup(indices, rows)
 
 
 def _by_position(joined: Lookup, terms: Sequence[Term], layout: Layout) -> Lookup:

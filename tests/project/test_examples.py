@@ -170,17 +170,20 @@ def test_text_that_cannot_be_read(read, run, tmp_path, content, message):
             run(*script, tmp_path / "text")
 
 
+@pytest.fixture
+def classifier(tmp_path):
+    kind, names = "DistilBertForSequenceClassification", {0: "NO", 1: "YES"}
+    return tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+
+
 @pytest.mark.filterwarnings("error:lazy_grad")
-def test_attribution(run, tmp_path):
-    names = {0: "NO", 1: "YES"}
-    kind = "DistilBertForSequenceClassification"
-    model = tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+def test_attribution(run, tmp_path, classifier):
     sentences, store = tmp_path / "sentences.tsv", tmp_path / "store"
-    rows = [f"{label}\t{line}" for line in LINES[:4] for label in names]
+    rows = [f"{label}\t{line}" for line in LINES[:4] for label in (0, 1)]
     sentences.write_text("\r\n\r\n".join(rows), encoding="utf-8-sig")
 
     def rank(query, *options):
-        options = ["--sentences", sentences, "--model", model, "--store", store, *options]
+        options = ["--sentences", sentences, "--model", classifier, "--store", store, *options]
         return run("attribution.py", query, *options).splitlines()
 
     # The query finds itself although it is padded there, and the opposite label opposes it.
@@ -205,16 +208,13 @@ def test_attribution(run, tmp_path):
         rank("été")
 
 
-@pytest.mark.filterwarnings("error:lazy_grad")
-def test_influence(run, tmp_path):
-    names = {0: "NO", 1: "YES"}
-    kind = "DistilBertForSequenceClassification"
-    model = tiny_model(tmp_path / "bert", kind, hidden_dim=8, id2label=names, initializer_range=0.3)
+@pytest.mark.filterwarnings("error:lazy_grad", "error:lazy_jacobian")
+def test_influence(run, tmp_path, classifier):
     sentences, fits = tmp_path / "sentences.tsv", tmp_path / "fits"
-    sentences.write_text("\n".join(f"{i}\t{line}" for line in LINES[:4] for i in names), "utf-8")
+    sentences.write_text("\n".join(f"{i}\t{line}" for line in LINES[:4] for i in (0, 1)), "utf-8")
 
     def rank(*options):
-        options = ["--sentences", sentences, "--model", model, "--curvature", fits, *options]
+        options = ["--sentences", sentences, "--model", classifier, "--curvature", fits, *options]
         heading, *lines = run("attribution.py", "a dull film", "--tokens", 0, *options).splitlines()
         pairs = (line.split("  ", 1) for line in lines)
         return heading, {sentence: float(score) for score, sentence in pairs}
@@ -232,7 +232,7 @@ def test_influence(run, tmp_path):
     assert len(rank("--layers", "classifier", "--top", 1)[1]) == 2 == len(list(fits.iterdir()))
 
     # A query has the same scores among others. A sentence's tokens are its own, the largest first.
-    options = "--sentences", sentences, "--model", model, "--curvature", fits, "--tokens", 2
+    options = "--sentences", sentences, "--model", classifier, "--curvature", fits, "--tokens", 2
     blocks = run("attribution.py", "a very fine plot", "a dull film", *options).split("Query")[1:]
     lines = blocks[1].splitlines()[1:]
     assert len(blocks) == 2 and len(lines) == 2 * len(scores)
