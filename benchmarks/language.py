@@ -110,9 +110,19 @@ def _llama(layers: int, width: int, vocabulary: int) -> tuple[Any, Tensor]:
     return AutoModelForCausalLM.from_config(config), torch.randint(vocabulary, (2**14,))
 
 
-def checkpointed(by_layer: bool, layers: int = 12, size: int = 12) -> Task:
+def _checkpointed_llama(layers: int) -> tuple[Any, Tensor]:
     model, stream = _llama(layers, 256, 1000)
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False})  # Older releases lack its alias.
+    return model, stream
+
+
+def checkpointed_lora(layers: int = 12, size: int = 8) -> Task:
+    model, stream = _checkpointed_llama(layers)
+    return _causal(_with_lora(model), stream, size, 192)
+
+
+def checkpointed(by_layer: bool, layers: int = 12, size: int = 12) -> Task:
+    model, stream = _checkpointed_llama(layers)
     task = _causal(model, stream, size, 96)
     inner = ["embed_tokens", *(f"layers.{i}" for i in range(layers)), "norm"]
     paths = [*(f"model.model.{path}" for path in inner), "model.lm_head"]

@@ -171,3 +171,11 @@ STORED = Suite(
     },
     by_sample=True,
 )
+# For models that PyTorch's own vmap(grad) refuses.
+BARE = replace(
+    STORED,
+    base=Method((one_call,)),
+    base_name="per_sample_grad",
+    ours={"vmap(grad)": Method((vmap_grad,))},
+    peers={},
+)

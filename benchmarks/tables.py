@@ -7,7 +7,7 @@ from functools import partial
 from . import attribution, cases, contest, language
 from .clipping import CLIPPED
 from .contest import Contest
-from .methods import STORED, Suite
+from .methods import BARE, STORED, Suite
 from .tasks import TASKS, Task, resized, with_length
 
 Tasks = Mapping[str, Callable[[], Task]]
@@ -73,6 +73,7 @@ _CHECKPOINTED = {
     "Checkpointed Llama, one bound": partial(language.checkpointed, False),
     "Checkpointed Llama, a bound for each layer": partial(language.checkpointed, True),
 }
+_CHECKPOINTED_LORA = {"Checkpointed Llama, LoRA": language.checkpointed_lora}
 _OURS, _BESIDE_OPACUS = ["clipped_grad"], ["clipped_grad", *CLIPPED.peers]
 _FEW_CLIPPED = dict.fromkeys(language.PRETRAINED, _OURS) | dict.fromkeys(
     ("ResNet-18", "DistilBERT, pretrained"), _BESIDE_OPACUS
@@ -83,6 +84,7 @@ TABLES = {
     "clipped": of_suite("Clipped sum", CLIPPED, _CLIPPED_TASKS, few=_FEW_CLIPPED),
     "checkpointed": of_suite("Clipped sum", CLIPPED, _CHECKPOINTED, _OURS),
     "stored": of_suite("Stored gradients", STORED, TASKS, few=_FEW_STORED),
+    "bare": of_suite("Stored gradients", BARE, _CHECKPOINTED_LORA, ["vmap(grad)"]),
     "features": _of_pairs("Feature", cases.OFF, cases.ON, cases.FEATURES),
     "losses": _of_pairs("Case", cases.OTHER, cases.OURS, cases.LOSSES),
     "attribution": _of_pairs("Job", cases.OTHER, cases.OURS, attribution.JOBS),
@@ -93,7 +95,7 @@ TABLES = {
     "stored-sweep": of_suite("Stored gradients", STORED, _sweeps(), ["batchrules"]),
 }
 DEFAULT = {
-    "cpu": ["clipped", "checkpointed", "stored", "features", "losses", "attribution"],
-    "cuda": ["precisions", "clipped", "checkpointed", "stored"],
+    "cpu": ["clipped", "checkpointed", "stored", "bare", "features", "losses", "attribution"],
+    "cuda": ["precisions", "clipped", "checkpointed", "stored", "bare"],
 }
 CPU_ONLY = ("features", "losses", "attribution")

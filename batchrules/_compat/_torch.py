@@ -40,9 +40,13 @@ def register_stock_rules() -> None:
     lazy_load_decompositions()
 
 
+def is_fallback_allowed() -> bool:
+    return bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
+
+
 def allow_fallback(allowed: bool) -> bool:
     """Switches vmap's loop fallback for the whole process, and returns the earlier setting."""
-    before = bool(_functorch._is_vmap_fallback_enabled())  # type: ignore[attr-defined]
+    before = is_fallback_allowed()
     _functorch._set_vmap_fallback_enabled(allowed)  # type: ignore[attr-defined]
     return before
 
@@ -113,6 +117,30 @@ def tracked(tensor: Tensor, level: int) -> Tensor:
     return _functorch._wrap_for_grad(tensor, level)
 
 
+untracked = _functorch._unwrap_for_grad
+allow_requires_grad = _functorch.set_inplace_requires_grad_allowed
+is_requires_grad_allowed = _functorch.get_inplace_requires_grad_allowed
+
+
+def levels() -> list[Any]:
+    """The running transforms, from the outermost."""
+    with without_levels() as stack:
+        return list(reversed(stack))
+
+
+@contextmanager
+def at_levels(stack: list[Any]) -> Iterator[None]:
+    """With those transforms in place of the running ones."""
+    with without_levels():
+        try:
+            for level in stack:
+                _functorch.push_dynamic_layer_stack(level)
+            yield
+        finally:
+            for _ in transforms():
+                _functorch.pop_dynamic_layer_stack()
+
+
 def out_dims_by_leaf(out_dims: Any, structure: Any) -> list[int | None]:
     if structure.is_leaf():
         return list(out_dims) if isinstance(out_dims, tuple) else [out_dims]
@@ -168,6 +196,29 @@ def retain_grad(tensor: Tensor) -> None:
         tensor.retain_grad()
 
 
+def without_own_history(tensor: Tensor) -> Tensor:
+    """Detached at its own level alone. `detach()` acts at all of them."""
+    if not tensor.requires_grad or not _functorch.is_gradtrackingtensor(tensor):
+        return tensor
+    return tracked(_functorch.get_unwrapped(tensor), level_of(tensor))
+
+
+def saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextmanager
+def saved_tensor_hooks_allowed() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    refusal = autograd._saved_tensors_hooks_get_disabled_error_message()
+    try:
+        autograd._saved_tensors_hooks_enable()
+        yield
+    finally:
+        if refusal is not None:
+            autograd._saved_tensors_hooks_disable(refusal, False)
+
+
 def copy_hooks(parameter: Tensor, leaf: Tensor) -> None:
     if parameter._backward_hooks:
         leaf._backward_hooks = parameter._backward_hooks
@@ -201,6 +252,7 @@ BatchNormNode = torch._C._functions.NativeBatchNormBackward0  # type: ignore[att
 # A Function that is recorded at the innermost level alone, and the switch that lets it run there.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 allow_single_level = enable_single_level_autograd_function
+BackwardHookFunction = torch.nn.modules._functions.BackwardHookFunction
 CheckpointInputs = getattr(checkpoint, "_NoopSaveInputs", None)  # Older releases have it.
 without_dead_wrappers = unwrap_dead_wrappers
 

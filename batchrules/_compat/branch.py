@@ -34,6 +34,11 @@ _FACTORISATIONS = {
     *("linalg_eigh", "linalg_eigvalsh", "linalg_svd", "linalg_svdvals"),
 }
 _CHECK_THEIR_FIRST = _FACTORISATIONS | {"one_hot", "__rmod__", "__rfloordiv__"}
+# These ask about the very tensor, or change it, so they must not get its gate.
+_OF_THE_TENSOR = {
+    *("size", "dim", "numel", "stride", "__len__", "is_floating_point", "is_complex"),
+    *("grad", "requires_grad_"),
+}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}  # The properties that have a gradient.
 
 
@@ -60,7 +65,9 @@ class Branch(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_property = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS  # type: ignore[attr-defined]
-        if is_property or func is torch.autograd.grad:
+        if name == "requires_grad_":
+            self._gates.pop(id(args[0]), None)  # An inner grad needs a gate that it has recorded.
+        if is_property or name in _OF_THE_TENSOR:
             return func(*args, **kwargs)
         if name in _PRODUCTS and len(args) > 1 and not isinstance(kwargs.get("out"), Tensor):
             place = int(_torch.is_batched(args[1]) and not _torch.is_batched(args[0]))

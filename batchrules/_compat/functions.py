@@ -21,8 +21,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.utils.checkpoint import CheckpointFunction
 
-from batchrules._compat import _torch, branch, scope
+from batchrules._compat import _torch, branch, checkpoints, scope
 from batchrules._compat._torch import Transform, pytree
 
 _SETTINGS = "clear_saved_tensors_on_access", "boxed_grads_call"
@@ -63,16 +64,22 @@ _torch.never_compile(SetupContext.__get__, Inspect._signature)
 def apply(stock: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     old_style, kinds = isinstance(function.setup_context, SetupContext), _torch.transforms()
     has_rule = function.generate_vmap_rule or function.vmap is not Function.vmap
+    if function is CheckpointFunction:
+        return checkpoints.reentrant(*args)
     if function is _torch.CheckpointInputs:  # It only holds tensors, and has no derivative.
         with _torch.allow_single_level():
             return _twin(function, old_style, _forward).apply(*args)
+    if function is _torch.BackwardHookFunction and kinds[-1] == Transform.Grad:
+        with _torch.allow_single_level():
+            return _twin(function, old_style, _forward_as_views).apply(*args)
     if not old_style and (has_rule or Transform.Vmap not in kinds):
         return branch.as_one_operator(partial(stock, function), args, kwargs)
     if old_style and kwargs:
         bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
         args, kwargs = bound.args[1:], bound.kwargs
-    run = _inside_a_level if _torch.inside_a_level() else _at_any_level
-    return branch.as_one_operator(partial(run, function, old_style), args, kwargs)
+    if _torch.inside_a_level():
+        return _inside_a_level(function, old_style, *args, **kwargs)
+    return branch.as_one_operator(partial(_at_any_level, function, old_style), args, kwargs)
 
 
 def _at_any_level(function: Any, old_style: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +119,14 @@ def _forward(function: Any, old_style: bool, ctx: Any, /, *args: Any, **kwargs: 
 def _forward_for_lower_levels(*args: Any) -> Any:
     with torch.enable_grad():
         return _forward(*args)
+
+
+def _forward_as_views(_: Any, __: bool, ctx: Any, /, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """For the identity on whose node a module's hooks hang. Outer levels record plain views."""
+    with torch.enable_grad():
+        views = tuple(tensor.view_as(tensor) for tensor in tensors)
+    ctx.mark_non_differentiable(*(view for view in views if not view.requires_grad))
+    return views
 
 
 def _backward(function: Any, ctx: Any, *gradients: Any) -> Any:

@@ -14,7 +14,19 @@ from torch import Tensor, nn
 
 from batchrules._compat import _torch
 
+Entry = tuple[dict[str, Any], str, Any]  # A dictionary of a module, a key, and a value for it.
 _ABSENT = object()
+
+
+def assign(entries: Sequence[Entry]) -> list[Entry]:
+    """Returns the entries that undo it."""
+    before = [(held, name, held.get(name, _ABSENT)) for held, name, _ in entries]
+    for held, name, value in entries:
+        if value is _ABSENT:
+            held.pop(name, None)
+        else:
+            held[name] = value
+    return before
 
 
 class Override(NamedTuple):
@@ -33,19 +45,16 @@ class Overrides:
         self._rows = [
             (found, row.attributes) for each in modules for row in table for found in row.find(each)
         ]
-        self._undo: list[list[tuple[dict[str, Any], str, Any]]] = []
+        self._undo: list[list[Entry]] = []
 
     def __enter__(self) -> bool:
         """Tells whether it has changed anything."""
         changes = [(vars(m), *pair) for m, wanted in self._rows for pair in wanted(m).items()]
-        self._undo.append([(held, name, held.get(name, _ABSENT)) for held, name, _ in changes])
-        for held, name, value in changes:
-            held[name] = value
+        self._undo.append(assign(changes))
         return bool(changes)
 
     def __exit__(self, *_: object) -> None:
-        for held, name, before in self._undo.pop():
-            held.pop(name, None) if before is _ABSENT else held.update({name: before})
+        assign(self._undo.pop())
 
 
 def without_running_statistics(norm: Any) -> dict[str, Any]:

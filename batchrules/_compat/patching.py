@@ -21,17 +21,14 @@ Make = Callable[[Any], Any]  # From the stock attribute to the one that replaces
 
 class Patch(NamedTuple):
     module: str
-    names: str  # A dotted path in the module, or several with "|" if releases differ.
+    path: str  # The dotted name of the attribute in that module.
     make: Make
 
     def place_in(self, module: ModuleType) -> tuple[Any, str] | None:
         """The owner and the name of the attribute, if this release has it."""
-        for path in self.names.split("|"):
-            *classes, name = path.split(".")
-            owner = functools.reduce(lambda at, each: getattr(at, each, None), classes, module)
-            if hasattr(owner, name):
-                return owner, name
-        return None
+        *classes, name = self.path.split(".")
+        owner = functools.reduce(lambda at, each: getattr(at, each, None), classes, module)  # type: ignore[arg-type]
+        return (owner, name) if hasattr(owner, name) else None
 
 
 def when(condition: Callable[[], Any], replacement: Callable[..., Any]) -> Make:
@@ -69,7 +66,8 @@ class _Installer:
         if name not in self.patches:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        found = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, found), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 

@@ -16,8 +16,8 @@ class _Thread(threading.local):
     run_vmap: Callable[..., Any] | None = None
     hides: Callable[[Tensor], bool] | None = None  # The masks that transformers may not read.
     branches: tuple[Any, ...] = ()  # Those of `cond` and `while_loop` that only some samples take.
-    lent_weights: tuple[Any, ...] = ()  # The arguments of each `functional_call` that is running.
-    checkpointed_level = 0  # Of the last `torch.func.grad` in which a checkpoint ran.
+    loans: tuple[Any, ...] = ()  # Each running `functional_call` notes its weights in one.
+    checkpointed = False  # Whether a checkpoint has run inside the outermost transform.
 
 
 thread = _Thread()

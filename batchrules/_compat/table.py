@@ -4,17 +4,19 @@ from torch import nn
 
 from batchrules._compat import (
     _torch,
+    checkpoints,
     compiled,
     control_flow,
     flex,
     functions,
     hugging_face,
     modules,
+    old_vmap,
     vmap,
 )
 from batchrules._compat.modules import Override, of_type
 from batchrules._compat.patching import Patch, install, when
-from batchrules._compat.scope import always, transformed, transformed_or_in_call
+from batchrules._compat.scope import always, enabled, transformed, transformed_or_in_call
 
 
 def _operator(module: str, name: str, replacement: control_flow.Function) -> Patch:
@@ -23,11 +25,28 @@ def _operator(module: str, name: str, replacement: control_flow.Function) -> Pat
     return Patch(f"torch._higher_order_ops.{module}", f"{name}.__call__", make)
 
 
+_FUNC, _CHECKPOINT = "torch._functorch.eager_transforms", "torch.utils.checkpoint"
+_TRANSFORM = when(enabled, checkpoints.transform)
 _MASKS = when(hugging_face.may_hide_masks, hugging_face.is_tracing)
 
 PATCHES = (
-    Patch("torch._functorch.vmap", "_flat_vmap", when(always, vmap.run)),
+    Patch("torch._functorch.vmap", "_flat_vmap", when(enabled, vmap.run)),
     Patch("torch._dynamo.eval_frame", "DynamoStance.stance", compiled.Stance),
+    # is_grads_batched and vectorize.
+    Patch("torch._vmap_internals", "_vmap", when(enabled, old_vmap.for_backward)),
+    Patch("torch.autograd.functional", "_vmap", when(enabled, old_vmap.for_tangents)),
+    # Checkpointing.
+    Patch(_CHECKPOINT, "_checkpoint_hook", when(transformed, checkpoints.forward_hooks)),
+    Patch(_CHECKPOINT, "_recomputation_hook", when(always, checkpoints.recomputation_hooks)),
+    Patch(
+        "torch.nn.utils.stateless",
+        "_reparametrize_module",
+        when(transformed, checkpoints.lend_weights),
+    ),
+    Patch(_FUNC, "grad_and_value_impl", _TRANSFORM),
+    Patch(_FUNC, "_vjp_with_argnums", _TRANSFORM),
+    Patch(_FUNC, "_jvp_with_argnums", _TRANSFORM),
+    Patch(_FUNC, "_autograd_grad", when(checkpoints.any_ran, checkpoints.last_backward)),
     # autograd.Function.
     Patch("torch.autograd.function", "Function.setup_context", functions.SetupContext),
     Patch("torch.autograd.function", "inspect", functions.Inspect),

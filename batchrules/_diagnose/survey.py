@@ -86,7 +86,6 @@ class Survey(TorchFunctionMode):
         self._problem = problem
         self._kinds = WeakIdKeyDictionary()
         self._sites: dict[Any, _Site] = {}
-        self._functions: dict[Obstacle, None] = {}
         self._forwards = _forward_methods(torch.autograd.Function)
         self._row = 0
         self._escaped = False  # Whether sample data has left PyTorch, and may come back.
@@ -107,7 +106,7 @@ class Survey(TorchFunctionMode):
 
     def obstacles(self) -> list[Obstacle]:
         found = (_obstacle(site) for site in self._sites.values())
-        return [*self._functions, *filter(None, found)]
+        return list(filter(None, found))
 
     def _kind(self, tensor: Tensor) -> int:
         return int(self._kinds.get(_torch.base_of(tensor), _OWN if self._escaped else _SHARED))
@@ -141,16 +140,10 @@ class Survey(TorchFunctionMode):
     def _examine(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
         stack = list(traceback.walk_stack(inspect.currentframe()))
         model, owner = self._problem.model, None
-        for depth, (frame, _) in reversed(list(enumerate(stack))):
-            if function := self._forwards.get(frame.f_code):
-                if function is CheckpointFunction:
-                    what, remedy = causes.REENTRANT
-                    place = causes.place(model, stack[depth + 1 :])
-                    self._functions[Obstacle(what, *place, "loop", remedy)] = None
-                if (
-                    function is CheckpointFunction
-                    or function.vmap is not torch.autograd.Function.vmap
-                ):
+        for frame, _ in reversed(stack):
+            function = self._forwards.get(frame.f_code)
+            if function and function is not CheckpointFunction:
+                if function.vmap is not torch.autograd.Function.vmap:
                     return
                 owner = function
 

@@ -32,6 +32,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "batchrules_enabled": (ctypes.c_int, []),
     "batchrules_mode": (ctypes.c_int, [ctypes.c_int]),
     "batchrules_set_mode": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
+    "batchrules_set_alive": (ctypes.c_int, [ctypes.c_int, ctypes.c_int]),
     "batchrules_watch_begin": (
         None,
         [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, *[ctypes.c_bool] * 3],
@@ -121,6 +122,17 @@ def mode(which: Mode, on: bool = True) -> Iterator[bool]:
 
 def is_on(which: Mode) -> bool:
     return bool(load().batchrules_mode(which))
+
+
+@contextmanager
+def revived(level: int) -> Iterator[None]:
+    """For a transform that was put back on the stack. If it had ended, its tensors count again."""
+    set_alive = load().batchrules_set_alive
+    before = set_alive(level, True)
+    try:
+        yield
+    finally:
+        set_alive(level, before)
 
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.checkpoint import CheckpointFunction
-
 from batchrules._compat._torch import INTERNAL
 from batchrules._isolation.model import Model
 
-REENTRANT = "reentrant checkpointing", "Pass use_reentrant=False."
 GENERAL_REMEDY = "Write this step with other PyTorch operators, or accept the loop."
 SELECTION_REMEDY = "Its output shape depends on values. Use torch.where or multiply by a mask."
 NO_RULE_REMEDY = (
@@ -57,14 +54,10 @@ class Failure(NamedTuple):
 
     def cause(self, functions: Sequence[Any]) -> str:
         """`functions` are the autograd.Function classes that a loop has met."""
-        if CheckpointFunction in functions:
-            return "vmap cannot run {}. {}".format(*REENTRANT)
         for function in functions:
             methods = (inspect.unwrap(method) for method in (function.forward, function.backward))
             if any(getattr(method, "__code__", None) in self.codes for method in methods):
                 return inside(function, self.message)
-        if functions and "autograd.Function" in self.message:  # PyTorch does not say which.
-            return inside(functions[0], self.message)
         return self.message
 
 

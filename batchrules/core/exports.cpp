@@ -1,4 +1,6 @@
 // The C functions that Python calls through ctypes, which ties the binary to no Python release.
+#include <ATen/functorch/DynamicLayer.h>
+
 #include "batchrules/core/rules.h"
 
 // Returns null, or what went wrong.
@@ -26,6 +28,12 @@ extern "C" C10_EXPORT int batchrules_mode(int mode) {
 
 extern "C" C10_EXPORT int batchrules_set_mode(int mode, int on) {
   return batchrules::set_mode(static_cast<batchrules::Mode>(mode), on != 0);
+}
+
+// Whether the wrappers of the transform at this level are alive. Returns the earlier setting.
+extern "C" C10_EXPORT int batchrules_set_alive(int level, int alive) {
+  const auto& transform = at::functorch::getDynamicLayerStack()[level - 1].interpreter();
+  return std::exchange(*transform.is_alive_ptr(), alive != 0);
 }
 
 extern "C" C10_EXPORT const char* batchrules_rules() {

@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from per_sample import NumpyDouble, assert_same, check, counted, loop_gradients, output_loss
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import per_sample_grad
@@ -239,7 +238,6 @@ OBSTACLES = {
     "NumpyDouble": lambda model, x: NumpyDouble.apply(model(x)).sum(),
     "dynamic shape": lambda model, x: model(x)[x[:, :2] > 0].sum(),
     "data pointer": lambda model, x: model(torch.from_numpy(x.numpy() * 2)).sum(),
-    "use_reentrant=False": lambda m, x: checkpoint(m[2], m[0](x), use_reentrant=True).sum(),
     "without_rule": lambda model, x: model(without_rule(x)).sum(),
 }
 

@@ -61,7 +61,6 @@ def test_reports_every_obstacle_with_its_place():
         "1.2": ("loop", "dynamic shape", "x[x > 0]"),
         "1.3": ("split", "branch on values", "if x.sum() > 0"),
         "1.4": ("loop", "lacks_rule has no batching rule", "lacks_rule("),
-        "1.5": ("loop", "reentrant", "checkpoint("),
         "1.6": ("none", "bernoulli_", "torch.empty"),
     }
     assert sorted(obstacle.module for obstacle in report.obstacles) == list(expected)

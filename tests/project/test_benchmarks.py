@@ -9,7 +9,7 @@ import pytest
 from benchmarks import __main__ as benchmark
 from benchmarks import attribution, cases, contest, language, publish, records, tables, tasks
 from benchmarks.clipping import CLIPPED
-from benchmarks.methods import STORED
+from benchmarks.methods import BARE, STORED
 from benchmarks.records import Machine, Row
 
 HERE = Machine("A processor", "2", "2.16.0", "abc1234")
@@ -90,6 +90,12 @@ def test_the_docs_show_the_committed_data():
 )
 def test_the_language_models_agree_with_the_loop(make):
     assert contest.of_task(CLIPPED, make, ["clipped_grad"], "cpu").errors == {}
+
+
+def test_a_bare_vmap_through_checkpoints_agrees_with_the_loop():
+    pytest.importorskip("peft")
+    make = partial(language.checkpointed_lora, layers=2, size=2)
+    assert contest.of_task(BARE, make, ["vmap(grad)"], "cpu").errors == {}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -221,7 +221,7 @@ def checkpoints(_):
             each.run = lambda block, x, r=reentrant: checkpoint(block, x, use_reentrant=r)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(clipped_sum, "_is_enough", lambda *_: True)
-            agree(pair, plain, (6, 1), strict=not reentrant)
+            agree(pair, plain, (6, 1), strict=True)
 
 
 @on(2)
