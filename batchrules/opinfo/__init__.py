@@ -1,5 +1,7 @@
 """Tests batching rules against a Python loop. `python -m batchrules.opinfo` tests ours."""
 
-from ._check import check
+from ._cases import cases, check
+from ._operator import Operator
+from ._run import replay
 
-__all__ = ["check"]
+__all__ = ["Operator", "cases", "check", "replay"]

@@ -1,4 +1,4 @@
-"""python -m batchrules.opinfo [OPERATOR ...] [--exhaustive]"""
+"""python -m batchrules.opinfo [OPERATOR ...] [--table FILE] [--exhaustive]"""
 
 import argparse
 import fnmatch
@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from . import _catalog, _processes
+from . import _catalog, _lookup, _processes
 from ._case import DTYPES
 from ._plan import Depth
-from ._run import Report, Scope, run_operator
-from ._table import table
+from ._run import Report, Scope
+from ._table import reasons, table
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("operators", nargs="*", metavar="OPERATOR", help="relu, aten::add.Tensor or '*norm*'")
+    add("--table", metavar="FILE[:NAME]", help="a file or a module with a list named `operators`")
     add("--family", action="append", default=[], help="the operators of one file of samples")
     depths = parser.add_mutually_exclusive_group()
     for depth in (Depth.EXHAUSTIVE, Depth.PRODUCT):
@@ -34,32 +35,42 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-op-db", action="store_true", help="leave out the samples that need expecttest")
     add("--minutes", type=float, default=math.inf, help="fail the operators not started by then")
     add("--failures", type=int, default=3, metavar="N", help="show N failures of each operator")
+    add("--skips", type=int, default=10, metavar="N", help="show the N commonest reasons to skip")
     parser.set_defaults(depth=Depth.SLICE)
     return parser
 
 
 def _select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
-    known, names = _catalog.operators(), []
-    for pattern in map(_catalog.qualified, options.operators):
-        matches = fnmatch.filter(known, pattern) or fnmatch.filter(known, f"{pattern}.*")
-        if not matches:
-            parser.error(f"no rule and no sample for {pattern}")
-        names += matches
+    try:
+        own = list(_lookup.table(options.table)) if options.table else []
+    except (OSError, ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
+        parser.error(f"cannot read the table {options.table}: {error}")
+    known, names = own if options.table else _catalog.operators(), []
+    for given in options.operators:
+        qualified = _catalog.qualified(given)
+        patterns = [given] * bool(own) + [qualified, f"{qualified}.*"]
+        matches = next(filter(None, (fnmatch.filter(known, each) for each in patterns)), [])
+        try:
+            names += matches or [_lookup.find(given, options.table).name]
+        except LookupError as error:
+            parser.error(str(error))
     for family in options.family:
         try:
             names += _catalog.family(family)
         except KeyError:
             parser.error(f"no file {family}.py in batchrules/opinfo/samples")
+    if not (names or known):
+        parser.error(f"the table {options.table} is empty")
     return list(dict.fromkeys(names)) or known
 
 
 def _reports(names: list[str], options: argparse.Namespace) -> Iterator[Report]:
     guarded = options.isolate or options.device != "cpu"
-    scope = Scope(options.device, options.dtype or DTYPES, not options.no_op_db, guarded)
+    scope = Scope(options.device, tuple(options.dtype or DTYPES), not options.no_op_db, guarded)
     arguments = options.depth, options.seed, scope
     if options.jobs == 1 and not guarded and options.minutes == math.inf:
-        return (run_operator(name, *arguments) for name in names)
-    return _processes.reports(names, *arguments, options.jobs, 60 * options.minutes)
+        return (_processes.run_named(name, options.table, *arguments) for name in names)
+    return _processes.reports(names, *arguments, options.jobs, 60 * options.minutes, options.table)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(report.summary(options.failures) + "\n", flush=True)
         if sys.stderr.isatty():
             print(f"{len(reports)} of {len(names)} operators", end="\r", file=sys.stderr)
-    print(table(reports))
+    print(reasons(reports, options.skips) + table(reports))
     return int(any(report.failures for report in reports))
 
 

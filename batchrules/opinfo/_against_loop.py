@@ -1,6 +1,6 @@
 """Checks that compare values with the loop's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,10 +8,18 @@ from torch import Tensor
 from ._batch import Batch
 from ._case import Case
 from ._compare import agree, unchanged
-from ._execute import SetAside, Skip, conditions, is_rejection, loop_or_skip, must_raise
+from ._execute import (
+    SetAside,
+    Skip,
+    conditions,
+    is_rejection,
+    loop_or_skip,
+    loop_raises,
+    must_raise,
+)
 from ._loop import BadValues, LoopRaised, loop
-from ._subject import Flat, Results, Subject, identical
-from ._transforms import FORWARD, VJP, Transform, gradients, matching, restrict
+from ._subject import Results, Subject, identical
+from ._transforms import FORWARD, VJP, Differentiate, Transform, gradients, matching, restrict
 
 
 def _compare(
@@ -26,14 +34,15 @@ def _compare(
     except LoopRaised as raised:
         # An empty loop rejects nothing, and a derivative that PyTorch lacks may exist here.
         if transform is not FORWARD or raised.unimplemented or 0 in batch.case.sizes:
-            raise Skip from raised
+            raise loop_raises(raised.__cause__) from raised
         if isinstance(raised, BadValues):
-            raise SetAside from raised
+            raise SetAside("bad values may end this process's use of the GPU") from raised
         with conditions(batch.case):
             return must_raise(run, f"the loop raises: {raised.__cause__}")
     with conditions(batch.case):
         got = run()
-    agree(got, expected, lambda seed: finish(loop(batch, transform, seed)), batch.dtypes)
+    precise = lambda seed: finish(loop(batch, transform, seed))
+    agree(got, expected, precise, batch.dtypes, batch.subject.sample.tolerances)
 
 
 def forward(subject: Subject, case: Case) -> None:
@@ -66,7 +75,7 @@ def forward(subject: Subject, case: Case) -> None:
         with conditions(case):
             return must_raise(run, "the entries write different values to a shared argument")
     if case.sizes == (0,):
-        raise Skip
+        raise Skip("an empty batch writes nothing to a shared argument")
     try:
         _compare(batch, FORWARD, run)
     except RuntimeError as error:
@@ -91,30 +100,6 @@ def isolated(transform: Transform, subject: Subject, case: Case) -> None:
 
     loop_or_skip(batch, transform)
     _compare(batch, transform, lambda: others(batch.vmap(function)(*batch.tensors())), others)
-
-
-PullBack = Callable[[Results], Sequence[Tensor]]
-Differentiate = Callable[[Flat, list[Tensor]], tuple[Results, PullBack]]
-
-
-def by_vjp(function: Flat, primals: list[Tensor]) -> tuple[Results, PullBack]:
-    return torch.func.vjp(function, *primals)[:2]
-
-
-def by_autograd(function: Flat, primals: list[Tensor]) -> tuple[Results, PullBack]:
-    """Ordinary autograd, which no transform sees until the backward operators run."""
-    leaves = [primal.detach().requires_grad_() for primal in primals]
-    with torch.enable_grad():
-        results = function(*leaves)
-
-    def pull_back(cotangents: Results) -> Sequence[Tensor]:
-        live = [name for name, result in results.items() if result.requires_grad]
-        outputs, vectors = [results[k] for k in live], [cotangents[k] for k in live]
-        graph = torch.is_grad_enabled()  # as vjp does: it decides which formulas run
-        found = torch.autograd.grad(outputs, leaves, vectors, create_graph=graph, allow_unused=True)
-        return [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)]
-
-    return results, pull_back
 
 
 def through_vmap(differentiate: Differentiate, subject: Subject, case: Case) -> None:

@@ -29,8 +29,12 @@ class Case:
     device: str = "cpu"
 
     def __repr__(self) -> str:
+        return f"Case({self.axes()})"
+
+    def axes(self) -> str:
+        """Those that are not at their defaults, as keyword arguments."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
-        return f"Case({', '.join(f'{f.name}={v!r}' for f, v in values if v != f.default)})"
+        return ", ".join(f"{f.name}={v!r}" for f, v in values if v != f.default)
 
     def within(self, selection: Selection) -> bool:
         return all(getattr(self, axis) in values for axis, values in selection.items())

@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 
 import torch
@@ -48,11 +48,21 @@ def _table() -> dict[str, list[Sample | OpDb]]:
     return table
 
 
+@functools.cache
+def rules() -> frozenset[str]:
+    return frozenset(batchrules.rules())
+
+
+def knows(name: str) -> bool:
+    return name in rules() or name in _table()
+
+
 def operators() -> list[str]:
     """Every operator that has a rule or a sample."""
-    return sorted({*batchrules.rules(), *filter(resolve, _table())})
+    return sorted({*rules(), *filter(resolve, _table())})
 
 
+@functools.cache
 def family(name: str) -> list[str]:
     """The operators that the file `samples/<name>.py` has samples for."""
     return list(filter(resolve, map(qualified, " ".join(_families()[name].SAMPLES).split())))
@@ -81,7 +91,7 @@ def cpu_kernels(name: str) -> AbstractContextManager[None]:
     for title, module in _families().items():
         if hasattr(module, "CPU_KERNELS") and name in family(title):
             kernels |= module.CPU_KERNELS
-    return standing_in(kernels)
+    return standing_in(kernels) if kernels else nullcontext()
 
 
 def samples_of(name: str, op_db: bool = True) -> list[Sample]:

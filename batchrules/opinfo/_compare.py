@@ -1,7 +1,7 @@
 """Decides whether results agree with the loop's."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import torch
@@ -42,6 +42,7 @@ def agree(
     expected: Results,
     precise: Callable[[int], Results],
     inputs: Iterable[torch.dtype],
+    tolerances: Mapping[torch.dtype, float],
 ) -> None:
     """`precise(0)` is the float64 reference. It is needed only where the two differ visibly."""
     same_metadata(got, expected)
@@ -53,7 +54,7 @@ def agree(
         if want.dtype not in TOLERANCES:
             raise Mismatch(f"{name} differs from the loop's:\n{ours}\nin the loop:\n{want}")
         dtypes = [want.dtype, *floats]
-        share = max(TOLERANCES[dtype] for dtype in dtypes)
+        share = max(tolerances.get(dtype, TOLERANCES[dtype]) for dtype in dtypes)
         allowed = share * max(_largest(want), *(torch.finfo(dtype).tiny for dtype in dtypes))
         error = _distance(ours, want)
         if error <= allowed:

@@ -11,12 +11,19 @@ from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
 from ._loop import LoopRaised, loop
-from ._subject import Results
+from ._subject import Results, first_line
 from ._transforms import Transform
 
 
 class Skip(Exception):
     """The loop gives nothing to compare with."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+
+
+def loop_raises(error: BaseException | None) -> Skip:
+    return Skip(f"the loop raises: {first_line(error)}")
 
 
 class Deferred(Skip):
@@ -33,11 +40,18 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def reseed(seed: int = 0) -> None:
+    """`torch.manual_seed` takes milliseconds, to record a traceback for each unused device."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
 def loop_or_skip(batch: Batch, transform: Transform) -> Results:
     try:
         return loop(batch, transform)
     except LoopRaised as raised:
-        raise Skip from raised
+        raise loop_raises(raised.__cause__) from raised
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._compat._torch import TorchDispatchMode
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -24,11 +24,11 @@ class _Strangers(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.ops.aten.lift_fresh.default:  # as for x[0] = 1
-            for tensor in _tensors((args, kwargs)):
+            for tensor in tensors_in((args, kwargs)):
                 elsewhere = tensor.device != self._device and tensor.dim() > 0
                 self.met |= elsewhere or tensor not in self._known
         result = func(*args, **(kwargs or {}))
-        self._known.update(_tensors(result))
+        self._known.update(tensors_in(result))
         return result
 
 
@@ -36,7 +36,7 @@ def holds_tensors(fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     """Those would not follow the arguments to another dtype or device."""
     for copy in (lambda t: t.detach().clone(), lambda t: t.detach().to("meta")):
         given = tree_map_only(Tensor, copy, (args, kwargs))
-        with suppress(Exception), (strangers := _Strangers(_tensors(given))):
+        with suppress(Exception), (strangers := _Strangers(tensors_in(given))):
             fn(*given[0], **given[1])
         if strangers.met:
             return True

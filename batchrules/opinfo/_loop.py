@@ -92,10 +92,10 @@ def _one(batch: Batch, transform: Transform, point: Point, precise: int | None) 
         if precise is not None:
             tensors = _widened(tensors, precise)
         widens = precise is not None and subject.sample.holds_tensors
-        function = transform.build(subject.pure(in_loop=True), subject, case)
         try:
             with InFloat64() if widens else nullcontext():
-                subject.loop_results[key] = function(*tensors)
+                results = transform.of_one(subject, case, tensors)
+            subject.loop_results[key] = {name: each.detach() for name, each in results.items()}
         except Exception as error:
             subject.loop_results[key] = error.with_traceback(None)
     result = subject.loop_results[key]

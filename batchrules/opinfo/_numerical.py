@@ -9,9 +9,9 @@ import batchrules
 
 from ._batch import Batch
 from ._case import Case
-from ._execute import Skip, conditions
-from ._subject import Flat, Subject
-from ._transforms import restrict
+from ._execute import Skip, conditions, reseed
+from ._subject import Flat, Subject, first_line
+from ._transforms import require_graph, restrict
 
 
 def _verify(
@@ -23,11 +23,12 @@ def _verify(
         if not subject.draws:
             return tuple(function(*primals).values())
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            reseed()
             return tuple(function(*primals).values())
 
     leaves = [primal.detach().requires_grad_() for primal in primals]
-    torch.manual_seed(0)
+    require_graph(seeded(*leaves))
+    reseed()
     checker(seeded, leaves, fast_mode=True, check_undefined_grad=False, nondet_tol=1e-12)
 
 
@@ -45,5 +46,5 @@ def finite_differences(checker: Callable[..., bool], subject: Subject, case: Cas
                 for point in batch.points():
                     _verify(checker, subject.pure(in_loop=True), batch.sample(point), subject, case)
         except RuntimeError as error:
-            raise Skip from error
+            raise Skip(f"the loop fails it too: {first_line(error)}") from error
         raise

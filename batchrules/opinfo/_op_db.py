@@ -68,35 +68,47 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-@functools.cache
-def _info(name: str) -> Any:
+def _op_db() -> list[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
 
-    for info in op_db:
+    return op_db
+
+
+@functools.cache
+def _info(name: str) -> Any:
+    for info in _op_db():
         if info.full_name == name:
             return info
     raise LookupError(f"op_db has no OpInfo named {name}")
 
 
-def _inputs(name: str, requires_grad: bool) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    info = _info(name)
-    supported = info.supported_dtypes("cpu")
-    dtype = next(
-        d for d in (torch.float64, torch.float32, torch.int64, *supported) if d in supported
-    )
+def info_for(name: str) -> Any:
+    """By its own name, as "nn.functional.celu", or by its operator's, as "aten::celu"."""
+    base = name.removeprefix("aten::").removesuffix(".default")
+    aliases = (info.full_name for info in _op_db() if info.aten_name == base)
+    return _info(base if any(i.full_name == base for i in _op_db()) else next(aliases, base))
+
+
+def inputs(
+    info: Any, device: str, requires_grad: bool = False
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    supported = info.supported_dtypes(torch.device(device).type)
+    preferred = torch.float64, torch.float32, torch.int64, *sorted(supported, key=str)
+    if (dtype := next((d for d in preferred if d in supported), None)) is None:
+        raise LookupError(f"the OpInfo {info.full_name} supports no dtype on {device}")
     requires_grad = requires_grad and info.supports_autograd and dtype.is_floating_point
     torch.manual_seed(0)
-    inputs = info.sample_inputs("cpu", dtype, requires_grad=requires_grad)
-    for given in itertools.islice(inputs, _MAX_INPUTS):
+    drawn = info.sample_inputs(device, dtype, requires_grad=requires_grad)
+    for given in itertools.islice(drawn, _MAX_INPUTS):
         yield (given.input, *given.args), given.kwargs
 
 
 @functools.cache
 def _calls(name: str) -> dict[str, list[Sample]]:
     recorder = _Recorder()
-    for args, kwargs in _inputs(name, requires_grad=True):
+    for args, kwargs in inputs(_info(name), "cpu", requires_grad=True):
         # Some inputs have no derivative. The calls made until then are good.
         with recorder, torch.enable_grad(), suppress(RuntimeError):
             results = tree_leaves(_info(name).op(*args, **kwargs))
@@ -109,6 +121,6 @@ def _whole(name: str, in_place: bool) -> list[Sample]:
     function = _info(name).inplace_variant if in_place else _info(name).op
     return [
         sample.via(lambda _, *args, **kwargs: function(*args, **kwargs))
-        for call in _inputs(name, requires_grad=False)
+        for call in inputs(_info(name), "cpu")
         for sample in _record(*call)
     ]

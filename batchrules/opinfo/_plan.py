@@ -4,19 +4,18 @@ import enum
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ._case import DTYPES, LAYOUTS, PATHS, POSITIONS, Case
-from ._checks import CHECKS
+from ._checks import CHECKS, OF_OUR_RULES
 from ._subject import Subject
 
 Subset = tuple[int, ...]
 Axes = dict[str, Sequence[Any]]
 
 _ALL_SUBSETS_UP_TO = 6  # tensors
-_COUNTING = ("ran", "kernels")
 
 
 class Depth(enum.Enum):
@@ -78,7 +77,7 @@ def _axes(subject: Subject, check: str, depth: Depth, device: str, dtypes: Seque
         axes["sizes"] = [(2, 3), (2, 2), (3, 2), (1, 2), (2, 0)]
     if check in ("vmap", "nested", "nan", "meta", "fake cuda", "random"):
         axes |= {"wrt": [()], "vectors_batched": [True]}
-    if check in _COUNTING:
+    if check in OF_OUR_RULES:
         axes |= {"wrt": [wrt], "vectors_batched": [True]}
     axes |= CHECKS[check].selection
     for axis, values in subject.sample.selection.items():
@@ -111,7 +110,7 @@ def _case(subject: Subject, check: str, point: dict[str, Any]) -> Case:
 def _count(check: str, axes: Axes, depth: Depth, samples: int) -> int:
     """The number of cases of one check for one of `samples` samples."""
     if CHECKS[check].costly:
-        return 1 if depth is Depth.SLICE or check in _COUNTING else 2
+        return 1 if depth is Depth.SLICE or check in OF_OUR_RULES else 2
     if depth is Depth.SLICE:
         return math.ceil({"vmap": 15, "random": 9}.get(check, 5) / samples)
     subsets = len(axes["batched"])
@@ -124,17 +123,20 @@ def plan(
     seed: str,
     device: str = "cpu",
     dtypes: Sequence[str] = DTYPES,
+    checks: Iterable[str] = CHECKS,
 ) -> list[list[Case]]:
     """The cases of each sample of one operator."""
     cases: list[list[Case]] = [[] for _ in subjects]
-    for check, details in CHECKS.items():
+    for check in checks:
+        details = CHECKS[check]
         able = [
             i
             for i, subject in enumerate(subjects)
-            if details.applies(subject) and check in subject.sample.selection.get("check", CHECKS)
+            if not details.obstacle(subject)
+            and check in subject.sample.selection.get("check", CHECKS)
         ]
         chosen = able
-        if depth is Depth.SLICE and check not in ("vmap", "random", *_COUNTING):
+        if depth is Depth.SLICE and check not in ("vmap", "random", *OF_OUR_RULES):
             limit = 2 if details.costly else 8
             chosen = random.Random(seed + check).sample(able, min(limit, len(able)))
         turns: dict[tuple[object, ...], Iterator[Any]] = {}  # they go on from sample to sample

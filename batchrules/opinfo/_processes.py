@@ -6,9 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 
 import torch
 
+from ._case import Case
+from ._lookup import find
 from ._plan import Depth
 from ._run import Report, Scope, run_operator, run_set_aside
 
@@ -18,13 +21,24 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context, torch.set_num_threads, (1,))
 
 
-def _finish(report: Report, scope: Scope) -> None:
+def run_named(name: str, table: str | None, depth: Depth, seed: int, scope: Scope) -> Report:
+    """A function may not be picklable, so each process finds the operator by its name."""
+    return replace(run_operator(find(name, table), depth, seed, scope), name=name)
+
+
+def _run_set_aside(
+    name: str, table: str | None, number: int, case: Case, op_db: bool
+) -> str | None:
+    return run_set_aside(find(name, table), number, case, op_db)
+
+
+def _finish(report: Report, table: str | None, scope: Scope) -> None:
     """Gives each case that was set aside a process of its own."""
     for number, case in report.set_aside:
         with _process() as process:
             try:
-                running = process.submit(run_set_aside, report.name, number, case, scope.op_db)
-                failure = running.result()
+                arguments = report.name, table, number, case, scope.op_db
+                failure = process.submit(_run_set_aside, *arguments).result()
             except BrokenProcessPool:
                 failure = "the process crashed"
         report.counts[case.check, "failed" if failure else "passed"] += 1
@@ -33,7 +47,13 @@ def _finish(report: Report, scope: Scope) -> None:
 
 
 def reports(
-    names: Sequence[str], depth: Depth, seed: int, scope: Scope, jobs: int, seconds: float
+    names: Sequence[str],
+    depth: Depth,
+    seed: int,
+    scope: Scope,
+    jobs: int,
+    seconds: float,
+    table: str | None = None,
 ) -> Iterator[Report]:
     """In the order of the names. Operators that have not started after `seconds` fail."""
     deadline = time.monotonic() + seconds
@@ -46,14 +66,14 @@ def reports(
             return Report(name, failures=[f"{name}: the time ran out before its turn"])
         worker = idle.get()
         try:
-            report = worker.submit(run_operator, name, depth, seed, scope).result()
+            report = worker.submit(run_named, name, table, depth, seed, scope).result()
         except Exception as error:
             report = Report(name, failures=[f"{name}: {error!r}"], spoilt=True)
         if report.spoilt:
             worker.shutdown()
             worker = _process()
         idle.put(worker)
-        _finish(report, scope)
+        _finish(report, table, scope)
         return report
 
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._batch import Batch
 from ._case import Case
 from ._compare import TOLERANCES, Mismatch, same_metadata
-from ._execute import Skip, conditions, loop_or_skip, must_raise
+from ._execute import Skip, conditions, loop_or_skip, must_raise, reseed
 from ._loop import LoopRaised, loop
 from ._subject import Results, Subject, identical
 from ._transforms import FORWARD, VJP
@@ -23,7 +23,7 @@ def _run(batch: Batch, tensors: list[Tensor], seed: int) -> Results:
     whole = torch.vmap(
         lambda _, *tensors: function(*tensors), (0, *batch.in_dims[0]), randomness=case.randomness
     )
-    torch.manual_seed(seed)
+    reseed(seed)
     with conditions(case):
         return whole(torch.empty(case.sizes), *tensors)
 
@@ -33,7 +33,7 @@ def randomness(subject: Subject, case: Case) -> None:
     expected = loop_or_skip(batch, FORWARD)
     if case.randomness == "error":
         if case.sizes == (0,):
-            raise Skip
+            raise Skip("an empty batch draws nothing")
         return must_raise(lambda: _run(batch, batch.tensors(), 0), 'randomness is "error"')
 
     got = _run(batch, batch.tensors(), 0)
@@ -89,7 +89,7 @@ def gradient_follows_draws(subject: Subject, case: Case) -> None:
 
     def at(step: float) -> Results:
         moved = [t + step * directions[i] if i in directions else t for i, t in enumerate(tensors)]
-        torch.manual_seed(0)
+        reseed()
         with conditions(case):
             return function(*moved)
 

@@ -6,7 +6,7 @@ from .._loader import library
 from ._batch import Batch
 from ._case import Case
 from ._compare import Mismatch
-from ._execute import Deferred, conditions, loop_or_skip
+from ._execute import Deferred, conditions, loop_or_skip, reseed
 from ._subject import Subject
 from ._transforms import FORWARD, GRAD, Transform
 
@@ -15,7 +15,7 @@ def _run(subject: Subject, case: Case, transform: Transform) -> None:
     batch = Batch(subject, case, transform.vectors(subject, case))
     loop_or_skip(batch, transform)
     function = transform.build(subject.pure(in_loop=False), subject, case)
-    torch.manual_seed(0)
+    reseed()
     with conditions(case):
         batch.vmap(function)(*batch.tensors())
 
@@ -30,7 +30,7 @@ def rule_ran(subject: Subject, case: Case) -> None:
             return
     if library.calls(rule) == calls:
         raise Mismatch(f"the rule for {rule} did not run")
-    raise Deferred
+    raise Deferred("our rule handed the call to PyTorch's")
 
 
 def kernels_ran(subject: Subject, case: Case) -> None:

@@ -4,22 +4,21 @@ import logging
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-import batchrules
-
-from . import _catalog
 from ._batch import Batch
 from ._case import DTYPES, Case
-from ._checks import CHECKS
+from ._checks import CHECKS, TITLES
 from ._compare import Mismatch
-from ._execute import Deferred, SetAside, Skip, conditions, must_raise, synchronise
+from ._execute import Deferred, SetAside, Skip, conditions, must_raise, reseed, synchronise
+from ._operator import Operator, as_operator
 from ._plan import Depth, plan
-from ._subject import Subject
+from ._subject import Subject, first_line
 from .samples._guards import GUARDS
 
 
@@ -28,14 +27,19 @@ class Report:
     """The outcome for one operator."""
 
     name: str
-    replayable: bool = False  # the samples can be found by the name
     # (check, outcome) -> cases. An outcome is "passed", "failed", "skipped" or "xfailed".
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)  # the first of each sample and check
+    skips: Counter[tuple[str, str]] = field(default_factory=Counter)  # by check and reason
     # For each sample whose values the loop rejects, its number and one case that is yet to run.
     set_aside: list[tuple[int, Case]] = field(default_factory=list)
     deferred: bool = False  # the rule handed some sample to PyTorch's
     spoilt: bool = False  # the process can no longer use its device
+
+    @property
+    def passed(self) -> bool:
+        """Whether any case did."""
+        return any(outcome == "passed" for _, outcome in self.counts)
 
     def summary(self, limit: int = 3) -> str:
         more = len(self.failures) - limit
@@ -47,7 +51,7 @@ class Scope:
     """What is run, beside the depth."""
 
     device: str = "cpu"
-    dtypes: Sequence[str] = DTYPES
+    dtypes: tuple[str, ...] = DTYPES
     op_db: bool = True  # with the samples that PyTorch's own tests give
     guarded: bool = False  # cases that may end in a device-side assertion are set aside
 
@@ -58,6 +62,7 @@ class Scope:
 
 
 WHOLE = Scope()
+_LEFT_OUT = "the check needs a dtype, a device or a layout that is left out here"
 
 
 @contextmanager
@@ -71,31 +76,31 @@ def quietly() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.random.fork_rng(gpus[:1]), exact:
-                torch.manual_seed(0)
+                reseed()
                 yield
     finally:
         logger.disabled = was_disabled
 
 
-def _subjects(name: str, op_db: bool = True) -> list[Subject]:
-    operator, rule = _catalog.resolve(name), name if name in batchrules.rules() else None
-    if operator is None:
-        raise LookupError(f"PyTorch has no operator {name}")
-    return [Subject(operator, sample, rule) for sample in _catalog.samples_of(name, op_db)]
+def prepared(operator: Operator, scope: Scope) -> list[Subject]:
+    """Its samples, each probed by a few eager calls."""
+    with quietly(), operator.surroundings():
+        return operator.subjects(scope.device, scope.op_db)
 
 
 def run_operator(
-    name: str, depth: Depth = Depth.SLICE, seed: int = 0, scope: Scope = WHOLE
+    entry: Operator | str, depth: Depth = Depth.SLICE, seed: int = 0, scope: Scope = WHOLE
 ) -> Report:
-    report = Report(name, replayable=True)
-    with _unless_spoilt(report), quietly(), _catalog.cpu_kernels(name):
-        try:
-            subjects = _subjects(name, scope.op_db)
-        except LookupError as error:
-            return Report(name, failures=[f"{name}: {error}"])
-        if not subjects and scope.op_db:
-            return Report(name, failures=[f"{name} has no samples in batchrules/opinfo/samples"])
-        run(report, subjects, depth, seed, scope)
+    """All checks of one operator."""
+    operator = as_operator(entry)
+    try:
+        subjects = prepared(operator, scope)
+    except LookupError as error:
+        return Report(operator.name, failures=[str(error)])
+    report = run(operator, subjects, depth, seed, scope)
+    excused = report.set_aside or operator.expected_failures
+    if scope.is_whole and not (report.failures or report.passed or excused):
+        report.failures.append(f"{operator.name}: no case could be compared with the loop")
     return report
 
 
@@ -110,21 +115,46 @@ def _unless_spoilt(report: Report) -> Iterator[None]:
 
 
 def run(
-    report: Report, subjects: Sequence[Subject], depth: Depth, seed: int, scope: Scope
+    operator: Operator,
+    subjects: Sequence[Subject],
+    depth: Depth,
+    seed: int,
+    scope: Scope,
+    titles: Iterable[str] | None = None,
 ) -> Report:
-    """Fills in the report."""
-    name = report.name
-    planned = plan(subjects, depth, f"{name} {seed}", scope.device, scope.dtypes)
-    for number, (subject, cases) in enumerate(zip(subjects, planned, strict=True)):
+    """Runs the checks that have these titles, by default all that suit the operator."""
+    name, report = operator.name, Report(operator.name)
+    for number, subject in enumerate(subjects):
         subject.guarded = scope.guarded
-        _run_sample(report, number, subject, cases)
-    passed = report.set_aside or any(outcome == "passed" for _, outcome in report.counts)
-    if scope.is_whole and not report.failures and not passed:
-        report.failures.append(f"{name}: no case could be compared with the loop")
+        if subject.sample.is_rejected != (subject.error is not None):
+            problem = f"rejects it: {subject.error}" if subject.error else "does not reject it"
+            report.failures.append(f"{_title(operator, number, subject)}: the loop {problem}")
+    if report.failures:
+        return report
+
+    for title in titles or operator.checks:
+        checks = TITLES[title]
+        planned = plan(subjects, depth, f"{name} {seed}", scope.device, scope.dtypes, checks)
+        if not any(planned):
+            reasons = dict.fromkeys(CHECKS[title].obstacle(each) or _LEFT_OUT for each in subjects)
+            report.skips.update((title, reason) for reason in reasons)
+            continue
+        excuse = operator.expected_failures.get(title)
+        with _unless_spoilt(report), quietly(), operator.surroundings():
+            for number, (subject, cases) in enumerate(zip(subjects, planned, strict=True)):
+                _run_sample(report, operator, number, subject, cases, excuse)
+        outcomes = {outcome for check, outcome in report.counts if check in checks}
+        if excuse and "passed" in outcomes and "xfailed" not in outcomes:
+            report.failures.append(f"{name} passes {title}, but is expected to fail: {excuse}")
+
     untested = report.deferred and not report.counts["ran", "passed"]
     if scope.is_whole and untested and name.removeprefix("aten::") not in GUARDS:
         report.failures.append(f"{name}: the rule handed every sample to PyTorch's")
     return report
+
+
+def _title(operator: Operator, number: int, subject: Subject) -> str:
+    return f"{operator.name}, sample {number} {subject.sample}"
 
 
 def _run_case(report: Report, title: str, subject: Subject, case: Case) -> None:
@@ -135,17 +165,20 @@ def _run_case(report: Report, title: str, subject: Subject, case: Case) -> None:
             synchronise()
         except RuntimeError as error:
             report.spoilt = True
-            report.failures.append(f"{title}\n  {str(error).splitlines()[0]}\n  {case!r}")
+            report.failures.append(f"{title}\n  {first_line(error)}\n  {case!r}")
 
 
-def _run_sample(report: Report, number: int, subject: Subject, cases: Sequence[Case]) -> None:
-    sample = subject.sample
-    title = f"{report.name}, sample {number} {sample}"
-    if sample.is_rejected != (subject.error is not None):
-        problem = f"rejects it: {subject.error}" if subject.error else "does not reject it"
-        report.failures.append(f"{title}: the loop {problem}")
-        return
-    reason, excused = sample.expected_failure or (None, {})
+def _run_sample(
+    report: Report,
+    operator: Operator,
+    number: int,
+    subject: Subject,
+    cases: Sequence[Case],
+    excuse: str | None,
+) -> None:
+    """With an `excuse`, every case may fail. The sample may have one of its own for some."""
+    title = _title(operator, number, subject) if cases else ""
+    reason, excused = subject.sample.expected_failure or (None, {})
     failed, xfailed = set(), False
     for case in cases:
         if report.spoilt:
@@ -153,51 +186,51 @@ def _run_sample(report: Report, number: int, subject: Subject, cases: Sequence[C
         try:
             _run_case(report, title, subject, case)
             outcome = "passed"
-        except SetAside:
-            if number not in dict(report.set_aside):
+        except Skip as skip:
+            if isinstance(skip, SetAside) and number not in dict(report.set_aside):
                 report.set_aside.append((number, case))
                 continue
-            outcome = "skipped"
-        except Skip as skip:
             report.deferred |= isinstance(skip, Deferred)
+            report.skips[case.check, str(skip)] += 1
             outcome = "skipped"
         except Exception as error:
-            outcome = "xfailed" if reason and case.within(excused) else "failed"
+            outcome = "xfailed" if excuse or (reason and case.within(excused)) else "failed"
             xfailed |= outcome == "xfailed"
-            if outcome == "failed" and case.check not in failed and not report.spoilt:
+            if outcome == "xfailed":
+                report.skips[case.check, f"expected failure: {excuse or reason}"] += 1
+            elif case.check not in failed and not report.spoilt:
                 failed.add(case.check)
-                report.failures.append(
-                    f"{title}\n{_describe(report, number, subject, case, error)}"
-                )
+                description = _describe(operator, number, subject, case, error)
+                report.failures.append(f"{title}\n{description}")
         report.counts[case.check, outcome] += 1
-    if reason and not (xfailed or subject.guarded) and any(case.within(excused) for case in cases):
+    # A failure that names no check is expected of the plain vmap, and allowed in the others.
+    strict = {"check": tuple(TITLES["vmap"])} | excused
+    if reason and not (xfailed or subject.guarded) and any(case.within(strict) for case in cases):
         report.failures.append(f"{title} passes, but is expected to fail: {reason}")
-    subject.loop_results.clear()
 
 
-def _describe(report: Report, number: int, subject: Subject, case: Case, error: Exception) -> str:
+def _describe(
+    operator: Operator, number: int, subject: Subject, case: Case, error: Exception
+) -> str:
     raised = "" if isinstance(error, Mismatch) else f"vmap raises {type(error).__name__}: "
-    lines = [f"{case.check}: {raised}{str(error)[:600]}", repr(case)]
+    lines = [f"{case.check}: {raised}{str(error)[:600]}"]
     batch = Batch(subject, case)
     for i, tensor in enumerate(batch.tensors()):
         dims = ", ".join(str(level[i]) for level in batch.in_dims)
         layout = f"{tensor.dtype} {list(tensor.shape)}, strides {list(tensor.stride())}"
         lines.append(f"tensor {i}: {layout}, in_dim {dims}")
-    if report.replayable:
-        del lines[1]
-        lines += [
-            "To reproduce:",
-            "    from batchrules.opinfo._run import Case, replay",
-            f"    replay({report.name!r}, {number}, {case!r})",
-        ]
+    set_up, which = operator.source(number)
+    snippet = [*set_up, f"replay({which}, {case.axes()})"]
+    lines += ["To reproduce:", *(f"    {line}" for line in snippet)]
     return textwrap.indent("\n".join(lines), "  ")
 
 
-def run_set_aside(name: str, number: int, case: Case, op_db: bool = True) -> str | None:
+def run_set_aside(entry: Operator | str, number: int, case: Case, op_db: bool = True) -> str | None:
     """Runs a case that vmap must reject, and says what went wrong. It may spoil the process."""
     warnings.simplefilter("ignore")
-    with _catalog.cpu_kernels(name):
-        batch = Batch(_subjects(name, op_db)[number], case)
+    operator = as_operator(entry)
+    with operator.surroundings():
+        batch = Batch(operator.subjects(case.device, op_db)[number], case)
         mapped, tensors = batch.vmap(batch.subject.pure(in_loop=False)), batch.tensors()
         try:
             with conditions(case):
@@ -207,7 +240,9 @@ def run_set_aside(name: str, number: int, case: Case, op_db: bool = True) -> str
     return None
 
 
-def replay(name: str, number: int, case: Case) -> None:
-    """Runs one case of one sample, and lets its exception through."""
-    with quietly(), _catalog.cpu_kernels(name):
-        CHECKS[case.check].run(_subjects(name)[number], case)
+def replay(operator: Any, sample: int, /, **axes: Any) -> None:
+    """Runs the one comparison that a failure's snippet names, and lets its exception through."""
+    operator, case = as_operator(operator), Case(**axes)
+    subject = prepared(operator, Scope(case.device))[sample]
+    with quietly(), operator.surroundings():
+        CHECKS[case.check].run(subject, case)

@@ -1,6 +1,6 @@
 """The sample record: the arguments of one call, and what is known about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ class Sample:
     is_rejected: bool = False
     is_differentiable: bool = True
     holds_tensors: bool = False  # the function has others than these arguments
+    tolerances: Mapping[Any, float] = field(default_factory=dict)  # by dtype, in place of ours
     kernels: tuple[str, ...] = ()
     invariant: Function | None = None
     selection: Selection = field(default_factory=dict)

@@ -1,12 +1,11 @@
 """A sample bound to its function, and what a few eager calls reveal about the pair."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_leaves, tree_unflatten
 
 import batchrules
 
@@ -26,6 +25,7 @@ class Subject:
         self.function, self.sample, self.rule = function, sample, rule
         self._device = device  # of the eager calls made here
         leaves, self._tree = tree_flatten((sample.args, sample.kwargs))
+        self._is_flat = all(map(tree_is_leaf, (*sample.args, *sample.kwargs.values())))
         self._leaves = [Like(x) if isinstance(x, Tensor) else x for x in leaves]
         self._slots = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Spec)]
         self.specs: list[Spec] = [self._leaves[i] for i in self._slots]
@@ -41,6 +41,7 @@ class Subject:
         self.random = False  # and its results depend on that
         self.mutated: tuple[int, ...] = ()
         self.differentiable: tuple[int, ...] = ()
+        self.no_derivative = "no result depends differentiably on an argument"  # if none does
         self.cotangents: dict[str, Spec] = {}  # for each result that has a derivative
         with batchrules.disabled(), torch.enable_grad():
             self._probe()
@@ -49,6 +50,9 @@ class Subject:
         leaves = list(self._leaves)
         for slot, tensor in zip(self._slots, tensors, strict=True):
             leaves[slot] = tensor
+        if self._is_flat:
+            count = len(self.sample.args)
+            return tuple(leaves[:count]), dict(zip(self.sample.kwargs, leaves[count:]))
         args, kwargs = tree_unflatten(leaves, self._tree)
         return args, kwargs
 
@@ -63,9 +67,10 @@ class Subject:
                 result = sample.caller(function, *args, **kwargs)
             else:
                 result = function(*args, **kwargs)
+            outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
             return {
                 f"output {i}": output
-                for i, output in enumerate(tree_leaves(result))
+                for i, output in enumerate(outputs)
                 if isinstance(output, Tensor)
                 and (sample.kept_outputs is None or i in sample.kept_outputs)
             }
@@ -93,16 +98,22 @@ class Subject:
         return torch.get_device_module(self._device).get_rng_state(self._device)
 
     def _probe(self) -> None:
-        for dtype in self.sample.selection.get("dtype", DTYPES):
+        """In the first dtype that the function takes, and for a derivative also in the others."""
+        dtypes = [str(dtype) for dtype in self.sample.selection.get("dtype", DTYPES)]
+        for place, dtype in enumerate(dtypes):
             try:
-                self._probe_effects(str(dtype))
+                self._probe_effects(dtype)
             except Exception as error:
                 self.error = self.error or error
-            else:
-                self.error = None
-                if self.sample.is_differentiable:
-                    self._probe_derivatives(str(dtype))
+                continue
+            self.error = None
+            if not self.sample.is_differentiable:
+                self.no_derivative = "the sample is marked as having no derivative"
                 return
+            for each in dtypes[place : place + 1 if self.rule else None]:
+                if self._probe_derivatives(each):
+                    break
+            return
 
     def _probe_effects(self, dtype: str) -> None:
         call, mutated = self.flat(in_loop=True), set()
@@ -119,20 +130,36 @@ class Subject:
                 self.random |= not all(identical(results[k], again[k]) for k in results)
         self.mutated = tuple(sorted(mutated))
 
-    def _probe_derivatives(self, dtype: str) -> None:
+    def _probe_derivatives(self, dtype: str) -> bool:
+        """By ordinary autograd. False if that only raised, so that another dtype may do better."""
+        errors = []
         for i, spec in enumerate(self.specs):
-            if not (spec.floating and spec.differentiable):
-                continue
             tensors = self._example(dtype)
+            if not (spec.differentiable and (spec.floating or tensors[i].is_complex())):
+                continue
             tensors[i].requires_grad_()
-            with suppress(RuntimeError):  # not differentiable in this argument
+            try:
                 results = self.pure(in_loop=True)(*tensors)
-                live = {k: r for k, r in results.items() if r.requires_grad and not r.is_complex()}
+                live = {k: as_real(r) for k, r in results.items() if r.requires_grad}
                 ones = [torch.ones_like(result) for result in live.values()]
                 if live:
                     torch.autograd.grad(list(live.values()), tensors[i], ones)
                     self.differentiable += (i,)
                     self.cotangents |= {k: T(*result.shape) for k, result in live.items()}
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            self.no_derivative = f"the loop has no derivative: {first_line(errors[0])}"
+        return bool(self.differentiable) or not errors
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The two parts of a complex number lie along a new last dim, so a batch dim stays first."""
+    return torch.stack([tensor.real, tensor.imag], -1) if tensor.is_complex() else tensor
+
+
+def first_line(error: BaseException | None) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:200]
 
 
 def identical(a: Tensor, b: Tensor) -> bool:

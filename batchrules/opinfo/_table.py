@@ -36,3 +36,19 @@ def table(reports: Sequence[Report]) -> str:
     failing = sum(bool(report.failures) for report in reports)
     lines += ["", _LEGEND, f"{len(reports)} operators, {failing} failing. Cases: {totals}."]
     return "\n".join(lines)
+
+
+def reasons(reports: Sequence[Report], limit: int) -> str:
+    """The commonest reasons to skip, each with its checks and its operators."""
+    skipped: dict[str, list[tuple[str, str]]] = {}
+    for report in reports:
+        for check, reason in report.skips:
+            skipped.setdefault(reason, []).append((check, report.name))
+    lines = []
+    for reason in sorted(skipped, key=lambda reason: -len(skipped[reason]))[:limit]:
+        checks, names = (list(dict.fromkeys(each)) for each in zip(*skipped[reason]))
+        others = f" and {len(names) - 1} more" * (len(names) > 1)
+        lines.append(f"Skipped in {', '.join(checks)} of {names[0]}{others}:\n  {reason}\n")
+    if len(skipped) > limit:
+        lines.append(f"--skips {len(skipped)} shows all reasons to skip.\n")
+    return "".join(lines) + "\n" * bool(lines)

@@ -15,7 +15,7 @@ from ._batch import Batch
 from ._case import Case
 from ._compare import same_metadata
 from ._cuda_demands import CudaDemands
-from ._execute import Skip, conditions, loop_or_skip
+from ._execute import Skip, conditions, loop_or_skip, loop_raises
 from ._subject import Subject
 from ._transforms import Transform
 
@@ -25,7 +25,7 @@ class _WithoutAutograd(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves((args, kwargs))):
-            raise Skip
+            raise Skip("it takes gradients itself, which fake CUDA tensors cannot")
         return func(*args, **(kwargs or {}))
 
 
@@ -47,9 +47,9 @@ def shapes_agree(device: str, transform: Transform, subject: Subject, case: Case
     ):
         try:
             with batchrules.disabled(), CudaDemands():
-                single = transform.build(subject.pure(in_loop=True), subject, case)(*moved(one))
+                single = transform.of_one(subject, case, moved(one))
         except Exception as error:  # it reads values, or CUDA has no kernel for it
-            raise Skip from error
+            raise loop_raises(error) from error
         function = transform.build(subject.pure(in_loop=False), subject, case)
         try:
             with conditions(case), CudaDemands():
@@ -57,6 +57,6 @@ def shapes_agree(device: str, transform: Transform, subject: Subject, case: Case
         except RuntimeError as error:
             # On the CPU wheel, copies and indexing ask for a CUDA device guard that is not there.
             if "not linked with support for cuda" in str(error):
-                raise Skip from error
+                raise Skip("this build of torch cannot copy fake CUDA tensors") from error
             raise
         same_metadata(got, {k: r.new_empty((*case.sizes, *r.shape)) for k, r in single.items()})

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 import batchrules
 from batchrules._loader import library
-from batchrules.opinfo import _catalog, _run, check
+from batchrules.opinfo import Operator, _catalog, _run, check
 from batchrules.opinfo.__main__ import main
 from batchrules.opinfo._case import DTYPES, LAYOUTS, PATHS, POSITIONS
-from batchrules.opinfo._checks import CHECKS
+from batchrules.opinfo._checks import CHECKS, TITLES
 from batchrules.opinfo._plan import Depth, plan
 from batchrules.opinfo._subject import Subject
 from batchrules.opinfo.samples import OpDb, S, T
@@ -179,9 +179,10 @@ def test_check_rejects_bad_arguments():
 
 
 def failures(function, sample, rule=None):
+    operator = Operator(function, [(torch.ones(1),)])
     with _run.quietly():
         subjects = [Subject(function, sample, rule)]
-        return _run.run(_run.Report("f"), subjects, Depth.SLICE, 0, _run.WHOLE).failures
+    return _run.run(operator, subjects, Depth.SLICE, 0, _run.WHOLE, TITLES).failures
 
 
 def test_expected_failure_is_strict():

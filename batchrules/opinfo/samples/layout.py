@@ -41,7 +41,8 @@ SAMPLES: Table = {
     "full_like": _formats(2.5),
     "_to_copy": [S(T(1, 2, 4, 2), dtype=torch.float64, memory_format=LAST)],
     "empty_like": [sample.outputs(1) for sample in _formats()[:3]],
-    "detach_": [S(T(2, 4)).via(lambda op, x: op(x * 2) * x)],
+    # Under two of torch.func's derivatives, PyTorch detaches from the inner one alone.
+    "detach_": [S(T(2, 4)).via(lambda op, x: op(x * 2) * x).unless(check="grad(grad)")],
     "_neg_view": [
         S(T(2, 4)).via(lambda op, x: op(x) * 2),
         S(T(4), T(4))

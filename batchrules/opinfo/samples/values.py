@@ -1,6 +1,6 @@
 """Operators whose results depend on values in shape or as Python objects.
 
-A bare vmap allows them on shared values only. tests/fallback/test_branches.py has the values that differ.
+A bare vmap allows them on shared values only. tests/fallback has the values that differ.
 """
 
 from typing import Any
