@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 PROJECT = Path(__file__).resolve().parent.parent
-STAGES = ("harness", "models", "benchmark")
+STAGES = ("harness", "models", "training", "benchmark")
 _MAX_JOBS = 16  # Each holds a CUDA context.
 _WINDING_DOWN = 0.15  # The share of the time in which the harness starts no more operators.
 
@@ -24,6 +24,8 @@ _WINDING_DOWN = 0.15  # The share of the time in which the harness starts no mor
 def _arguments(stage: str, options: argparse.Namespace, seconds: float) -> list[str]:
     if stage == "models":
         return ["benchmarks.agreement", *options.task, "--device", options.device]
+    if stage == "training":
+        return ["scripts.check_training", "--device", options.device]
     if stage == "benchmark":
         data = options.report.resolve().with_suffix(".csv")
         return ["benchmarks", *options.task, "--device", options.device, "--data", str(data)]
@@ -39,10 +41,12 @@ def _arguments(stage: str, options: argparse.Namespace, seconds: float) -> list[
 
 def _run(arguments: list[str], seconds: float) -> tuple[str, str]:
     """Runs a module. -> the outcome, and all that it printed."""
+    # The Trainer would spread its batch over all cards that it sees.
+    first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     with subprocess.Popen(
         [sys.executable, "-u", "-m", *arguments],
         cwd=PROJECT,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": first_card},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from batchrules.opinfo import _catalog, _processes, _run
 from batchrules.opinfo._plan import Depth
 from batchrules.opinfo.samples import OneOf, S, T
 from benchmarks import agreement, methods, tasks
+from scripts import check_training
+from scripts.check_gpu import STAGES
 
 PROJECT = Path(__file__).parents[2]
 GUARDED = _run.Scope(dtypes=["float32"], guarded=True)
@@ -35,14 +38,33 @@ def test_the_stages_write_one_report(tmp_path):
     options = "--device", "cpu", "--report", report, "--operator", "take", "--task", "Tiny MLP"
     assert check_gpu(*options).returncode == 0, report.read_text()
     text = report.read_text()
-    assert re.findall(r"^## (\w+): passed", text, re.M) == ["harness", "models", "benchmark"]
+    assert re.findall(r"^## (\w+): passed", text, re.M) == list(STAGES)
+    assert all(f"| {name} | passed |" in text for name in check_training.CHECKS)
     assert re.search(r"aten::take .* ok", text)
     assert "| Tiny MLP | bfloat16 |" in text and "| Portable |" in text
     assert "clipped,Tiny MLP,64,clipped_grad," in (tmp_path / "report.csv").read_text()
 
     assert check_gpu("models", *options, "--minutes", 0).returncode == 1
     outcomes = re.findall(r"^## \w+: (.*),", report.read_text(), re.M)
-    assert outcomes == ["passed", "OUT OF TIME", "passed"]
+    assert outcomes == ["OUT OF TIME" if stage == "models" else "passed" for stage in STAGES]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_masks_that_differ_in_the_backward_pass_are_caught(monkeypatch):
+    forgetful = partial(check_training.checkpoint, preserve_rng_state=False)
+    monkeypatch.setattr(check_training, "checkpoint", forgetful)
+    with pytest.raises(ValueError, match="is off by"):
+        check_training.dropout("cpu", checkpointed=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_too_little_noise_is_caught(monkeypatch, capsys):
+    updates = check_training._updates
+    quieter = lambda model, loss, rows, noise, **engine: updates(model, loss, rows, 0.95 * noise)
+    monkeypatch.setattr(check_training, "_updates", quieter)
+    monkeypatch.setattr(sys, "argv", ["check_training", "Noise"])
+    assert check_training.main() == 1
+    assert "FAILED: ValueError: the noise's deviation" in capsys.readouterr().out
 
 
 def test_only_bad_values_are_set_aside(monkeypatch):
@@ -71,7 +93,7 @@ def crash_on_relu(name, *_):
 
 
 def test_a_crashed_worker_is_replaced_and_time_runs_out(monkeypatch):
-    monkeypatch.setattr(_processes, "run_operator", crash_on_relu)
+    monkeypatch.setattr(_processes, "run_named", crash_on_relu)
     run = lambda names, seconds: _processes.reports(names, Depth.SLICE, 0, GUARDED, 1, seconds)
     crashed, after = run(["relu", "tanh"], 600)
     assert "BrokenProcessPool" in crashed.failures[0]
