@@ -30,8 +30,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def _seed(pytestconfig):
+    """Seeding every device takes milliseconds, which add up over thousands of tests."""
+    off_cpu = pytestconfig.getoption("--stand-in")
+    (torch if off_cpu else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture

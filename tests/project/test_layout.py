@@ -78,3 +78,11 @@ def test_imports_point_one_way():
 def test_no_imports_run_in_a_circle():
     graph = {name: used for name, used in imports().items() if not name.startswith("opinfo")}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_the_page_on_testing_names_every_folder_and_every_marker_of_ours():
+    page = (PACKAGE.parent / "docs/contributing/testing.md").read_text()
+    tests = PACKAGE.parent / "tests"
+    folders = {f"{file.parent.name}/" for file in tests.glob("*/*.py")}
+    markers = found(r'^    "(\w+)": "', [tests / "conftest.py"])
+    assert markers and [name for name in folders | markers if f"`{name}`" not in page] == []
