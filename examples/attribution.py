@@ -4,7 +4,7 @@ More weight on a sentence near the top would strengthen the model's answer, and 
 bottom would weaken it. The score is an influence function, with EK-FAC for the curvature of all
 linear layers, refined by conjugate gradients. Under each sentence stand the tokens with the largest
 shares of its score. The set is read a batch at a time: twice to fit, once for each step of
-refinement, and once to score.
+refinement, and once to score. Each query holds about six copies of the chosen layers' weights.
 """
 
 import argparse

@@ -16,6 +16,7 @@ from reductions import (
     flat,
 )
 from torch import nn
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import batchrules
@@ -114,6 +115,12 @@ CASES = {
     "func.hessian": (
         perceptron,
         lambda m, x: torch.func.hessian(summed(m))(x[0]).trace().square(),
+        POINTS,
+        {"2.weight"},
+    ),
+    "a vectorised Jacobian": (
+        perceptron,
+        lambda m, x: jacobian(m, x, create_graph=True, vectorize=True).square().sum(),
         POINTS,
         {"2.weight"},
     ),
