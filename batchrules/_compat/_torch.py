@@ -395,16 +395,6 @@ def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
         module._c.setattr(name, value)
 
 
-class UnscalesItself:
-    """An optimizer whose step a GradScaler never skips. It is lent the scale for that step."""
-
-    _step_supports_amp_scaling = True
-    grad_scale: torch.Tensor | None  # None after `scaler.unscale_()`.
-
-    def is_in_scalers_step(self) -> bool:
-        return hasattr(self, "grad_scale")
-
-
 # FSDP2.
 
 

@@ -2,12 +2,13 @@
 
 import warnings
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from batchrules import ClippedGradients
-from batchrules.opacus._samplers import Draws
+from batchrules.opacus._draws import Draws
 
 _SPENT: "weakref.WeakSet[ClippedGradients]" = weakref.WeakSet()
 
@@ -15,18 +16,19 @@ _SPENT: "weakref.WeakSet[ClippedGradients]" = weakref.WeakSet()
 class OpenBatch:
     """It is changed in place, since proxies such as Lightning's cannot set an optimizer's fields.
 
-    As in Opacus, each parameter holds its sum as `summed_grad`. It is at least float32.
+    The sums have no noise, so they are kept here alone, until the step. They are at least float32.
     """
 
     def __init__(self, draws: Draws) -> None:
         self._draws = draws
-        self._parameters: dict[Tensor, None] = {}
         self.clear()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a file gets none of the sums."""
+        return OpenBatch, (self._draws,)
+
     def clear(self) -> None:
-        for parameter in self._parameters:
-            parameter.summed_grad = None  # type: ignore[attr-defined]
-        self._parameters = {}
+        self._sums: dict[Tensor, Tensor] = {}
         self.results = 0  # Since zero_grad().
         self.stepped = False
         self.in_pieces = False  # BatchMemoryManager has announced more of it.
@@ -61,12 +63,7 @@ class OpenBatch:
                 "accumulate: one user's rows are in two parts of the batch, and so are clipped "
                 "twice. In place of BatchMemoryManager, give clipped_grad a chunk_size."
             )
-        for parameter, total in zip(result.parameters.values(), result.sum.values()):
-            total = total.to(torch.promote_types(total.dtype, torch.float32))
-            if parameter in self._parameters:
-                total = self.sum_of(parameter) + total
-            parameter.summed_grad = total  # type: ignore[attr-defined]
-            self._parameters[parameter] = None
+        self.add_sums(result)
         self.results += 1
         self.bound = result.sensitivity
         self._groups.update(result.groups or ())
@@ -77,18 +74,24 @@ class OpenBatch:
         self._overflowed.append(overflowed)
         _SPENT.add(result)
 
-    def sum_of(self, parameter: Tensor) -> Tensor:
-        if parameter in self._parameters:
-            return parameter.summed_grad  # type: ignore[attr-defined]
+    def add_sums(self, result: ClippedGradients) -> None:
+        for parameter, total in zip(result.parameters.values(), result.sum.values()):
+            total = total.to(torch.promote_types(total.dtype, torch.float32))
+            before = self._sums.get(parameter)
+            self._sums[parameter] = total if before is None else before + total
+
+    def take(self, parameter: Tensor) -> Tensor:
+        if parameter in self._sums:
+            return self._sums.pop(parameter)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         return torch.zeros_like(parameter, dtype=dtype)  # It was frozen until now.
 
     def close(self) -> tuple[Tensor, Tensor]:
-        """Checks it against the loader's draws. Returns the norms, and which overflowed."""
+        """Spends its draws. Returns the norms, and which overflowed."""
         sizes = list(map(len, self._norms))
         in_pieces, self.in_pieces = self.in_pieces, False
         for size in [sum(sizes)] if in_pieces else sizes:
-            self._draws.claim(size)
+            self._draws.spend(size)
         norms = torch.cat(self._norms)
         if len(norms) and not norms.isfinite().any():
             warnings.warn(

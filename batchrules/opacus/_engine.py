@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import opacus
@@ -16,14 +16,18 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from batchrules.opacus import _loader, _sharded
+import batchrules
+from batchrules.opacus import _history, _loader, _ranks, _sharded
+from batchrules.opacus._draws import Draws
 from batchrules.opacus._feedback import AdaptiveBound
 from batchrules.opacus._layers import StatefulLayers
 from batchrules.opacus._optimizer import PrivateOptimizer
-from batchrules.opacus._samplers import Draws
+from batchrules.opacus._secret import Secret, unwrapped
 
 _PARALLEL = nn.parallel.DistributedDataParallel, DifferentiallyPrivateDistributedDataParallel
 _CALIBRATION = "epsilon_tolerance", "alphas", "eps_error", "delta_error"
+_TERMS = "unit", "sampling", "randomness"
+_SCHEDULES = {"noise_scheduler": "noise_multiplier", "grad_clip_scheduler": "max_grad_norm"}
 
 
 class _Wrapper(GradSampleModuleNoOp):
@@ -45,6 +49,20 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 warnings.filterwarnings("ignore", "Secure RNG turned off")
             super().__init__(accountant=accountant)
         self.secure_mode = secure_mode
+        # Opacus's checkpoints go through these two, and its own loading replaces the history.
+        self.accountant.state_dict = self._accountant_state
+        self.accountant.load_state_dict = self.load_state_dict
+        self._joined: list[_history.History] = []  # Those that `resume` has taken steps from.
+        self._terms: dict[str, str] = {}  # The unit, sampling and randomness of all steps so far.
+        self._bound: float | None = None  # Of the last step.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PrivacyEngine":
+        """The steps of a copied optimizer count here too."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled engine or optimizer holds no records."""
+        return {**vars(self), "dataset": None}
 
     def make_private(
         self,
@@ -91,14 +109,14 @@ class PrivacyEngine(opacus.PrivacyEngine):
         if not 0 <= noise_multiplier < math.inf:
             raise ValueError("make_private: noise_multiplier must be finite and not negative")
         adaptive = _adaptive(clipping, kwargs)
-        sharded = module if _sharded.is_sharded(module, distributed) else None
-        layers = _checked(module, optimizer)
 
         inner = next(module.children()) if isinstance(module, _Wrapper) else module
         is_parallel = isinstance(inner, _PARALLEL)
         if distributed is None:
             distributed = is_parallel or (dist.is_initialized() and dist.get_world_size() > 1)
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        _sharded.expect_all_ranks(module, ranks, "make_private")
+        layers = _checked(module, optimizer)
         poisson_sampling = poisson_sampling or _loader.is_poisson(data_loader)
         draws = Draws(poisson_sampling, user_ids is not None, rank, ranks)
         if poisson_sampling:
@@ -108,16 +126,26 @@ class PrivacyEngine(opacus.PrivacyEngine):
         else:
             raise ValueError("make_private: sample_rate and user_ids need poisson_sampling=True")
 
+        seed = None if self.secure_mode else noise_generator or data_loader.generator
+        terms = {
+            "unit": "record" if user_ids is None else "user",
+            "sampling": "poisson" if poisson_sampling else "fixed batches",
+            "randomness": "secure" if self.secure_mode else "seeded" if seed else "system",
+        }
         private = PrivateOptimizer(
             optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer,
             engine=self,
+            module=module,
             draws=draws,
+            sample_rate=sampling.rate,
+            terms=terms,
+            secret=Secret(seed, rank),
             layers=layers,
             clipping=clipping,
             adaptive=adaptive,
             exchanges=distributed,
             known_equal=is_parallel,
-            sharded=sharded,
+            digests=_ranks.digests(sampling) if ranks > 1 else [],
             noise_multiplier=noise_multiplier,
             max_grad_norm=max_grad_norm,
             expected_batch_size=sampling.expected_size / ranks,
@@ -125,8 +153,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             generator=noise_generator,
             secure_mode=self.secure_mode,
         )
-        private.attach_step_hook(self.accountant.get_optimizer_hook_fn(sampling.rate))
-        self._note_dataset(data_loader.dataset)
+        self._note_dataset(unwrapped(data_loader.dataset))
 
         if not wrap_model:
             module = GradSampleHooksNoOp(module, loss_reduction=loss_reduction)
@@ -153,6 +180,14 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 stacklevel=2,
             )
         rate, steps = _loader.rate_and_steps(data_loader, options.get("sample_rate"))
+        ids = options.get("user_ids")
+        units = len(data_loader.dataset) if ids is None else len(set(map(int, ids)))  # type: ignore[arg-type]
+        if target_delta * units >= 1:
+            warnings.warn(
+                f"make_private_with_epsilon: a delta of {target_delta} would allow publishing one "
+                f"of the {units} records or users outright. Choose one well below 1 / {units}.",
+                stacklevel=2,
+            )
         noise = get_noise_multiplier(
             target_epsilon=target_epsilon,
             target_delta=target_delta,
@@ -165,24 +200,85 @@ class PrivacyEngine(opacus.PrivacyEngine):
 
     def get_epsilon(self, delta: float) -> float:
         """Zero before the first step, and infinite after one without noise."""
-        if not self.accountant.history:
-            return 0.0
-        if any(noise == 0 for noise, *_ in self.accountant.history):
-            return math.inf
-        return float(super().get_epsilon(delta))
+        history = tuple(_history.parsed(self.accountant.history))
+        return _history.epsilon(history, self.accountant.mechanism(), delta)
+
+    def report(self, delta: float) -> dict[str, Any]:
+        """The guarantee and its terms, as JSON can hold them. Nothing in it tells of the records.
+
+        Epsilon is None after a step without noise. The rate, the noise and the bound are those of
+        the last step, and `history` has the noise, the rate and the count of all.
+        """
+        history, epsilon = _history.parsed(self.accountant.history), self.get_epsilon(delta)
+        noise, rate, _ = history[-1] if history else (None, None, 0)
+        return {
+            "epsilon": epsilon if math.isfinite(epsilon) else None,
+            "delta": delta,
+            "unit": self._terms.get("unit"),
+            "adjacency": "add or remove one",
+            "sampling": self._terms.get("sampling"),
+            "sample_rate": rate,
+            "steps": _history.steps(history),
+            "noise_multiplier": noise,
+            "max_norm": self._bound,
+            "accountant": self.accountant.mechanism(),
+            "randomness": self._terms.get("randomness"),
+            "batchrules": batchrules.__version__,
+            "history": history,
+        }
+
+    def account(self, noise: float, rate: float, bound: float, terms: Mapping[str, str]) -> None:
+        """The optimizer calls this for each step."""
+        self.accountant.step(noise_multiplier=noise, sample_rate=rate)
+        self._terms, self._bound = _history.weakest(self._terms, terms), bound
+
+    def resume(self, history: Iterable[Sequence[Any]]) -> None:
+        """Adds the steps of a saved history, but for those that it shares from the start.
+
+        So nothing that is loaded takes back epsilon, and nothing counts twice if loaded twice.
+        """
+        own, saved = _history.parsed(self.accountant.history), _history.parsed(history)
+        rests = [_history.beyond(saved, known) for known in (own, *self._joined)]
+        if rest := min(rests, key=_history.steps):
+            self.accountant.history = _history.parsed(own + rest)
+            self._joined.append(saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been spent, and on which terms."""
+        history = _history.parsed(self.accountant.history)
+        return {"history": history, "max_norm": self._bound, **self._terms}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes from a `state_dict` or a `report`, or from an accountant's `state_dict`."""
+        if "history" not in state_dict:
+            raise ValueError("load_state_dict: the state has no history")
+        before = _history.parsed(self.accountant.history)
+        self.resume(state_dict["history"])
+        if _history.parsed(self.accountant.history) != before:
+            terms = {name: state_dict[name] for name in _TERMS if state_dict.get(name)}
+            self._terms = _history.weakest(self._terms, {"randomness": "unknown"} | terms)
+            self._bound = state_dict.get("max_norm")
+
+    def _accountant_state(self, destination: Any = None) -> dict[str, Any]:
+        state = {} if destination is None else destination
+        state.update(self.state_dict(), mechanism=self.accountant.mechanism())
+        return state
 
     def load_checkpoint(self, *, module: nn.Module, **options: Any) -> Any:
         """As Opacus's. Each rank of a sharded model loads the file that it has saved."""
+        schedules = [
+            (schedule, name, getattr(schedule.optimizer, name), schedule.last_epoch)
+            for key, name in _SCHEDULES.items()
+            if (schedule := options.get(key)) is not None
+        ]
         with _sharded.own_shards_only(module):
-            return super().load_checkpoint(module=module, **options)
-
-    def resume(self, history: Sequence[tuple[float, float, int]]) -> None:
-        """Takes over a saved `accountant.history`, unless its own has more steps.
-
-        Going back to an earlier checkpoint takes back none of the epsilon that has been spent.
-        """
-        histories = self.accountant.history, [tuple(entry) for entry in history]
-        self.accountant.history = max(histories, key=lambda each: sum(n for *_, n in each))
+            checkpoint = super().load_checkpoint(module=module, **options)
+        for schedule, name, value, epoch in schedules:
+            if getattr(schedule.optimizer, name) == value:  # The file lacks it, as Opacus's do.
+                saved, schedule.last_epoch = schedule.last_epoch, min(schedule.last_epoch, epoch)
+                while schedule.last_epoch < saved:
+                    schedule.step()
+        return checkpoint
 
     def _note_dataset(self, dataset: Any) -> None:
         if self.dataset is None:  # type: ignore[has-type]

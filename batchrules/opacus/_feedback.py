@@ -29,7 +29,7 @@ class AdaptiveBound:
 
     def moved(self, bound: float, unclipped_share: float) -> float:
         change = -self.clipbound_learning_rate * (unclipped_share - self.target_unclipped_quantile)
-        return min(max(bound * math.exp(change), self.min_clipbound), self.max_clipbound)
+        return min(max(bound * math.exp(min(change, 700)), self.min_clipbound), self.max_clipbound)
 
 
 class Overflows:

@@ -1,7 +1,7 @@
 """From the user's loader to one that samples as the accountant assumes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,9 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from batchrules.opacus._collate import Collate
-from batchrules.opacus._samplers import Draws, FixedBatches, PoissonBatches, Shuffled
+from batchrules.opacus._draws import Draws
+from batchrules.opacus._samplers import FixedBatches, PoissonBatches, Shuffled
+from batchrules.opacus._secret import ReadInSecret, Secret, unwrapped
 
 _OPACUS_POISSON = UniformWithReplacementSampler, DistributedUniformWithReplacementSampler
 _KEPT = (
@@ -36,9 +38,24 @@ class Sampling:
     loader: DataLoader
     rate: float
     expected_size: float  # Over all ranks.
+    rows: Sequence[Any]  # The indices that it draws from.
+    numbering: object  # All else that decides which records a rank takes.
 
 
-class _PoissonLoader(DPDataLoader):
+class _Loader(DataLoader):
+    """It notes each batch when the user gets it."""
+
+    draws: Draws
+    # Accelerate's prepare() then leaves it alone. It would skip some batches and repeat others.
+    _is_accelerate_prepared = True
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        with self.draws.opening() as sizes:
+            batches = super().__iter__()
+        return self.draws.handed(batches, sizes)
+
+
+class _PoissonLoader(_Loader, DPDataLoader):  # type: ignore[misc]
     """Opacus's type, around another sampler."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
@@ -87,15 +104,15 @@ def poisson(
             "in the loss."
         )
     users = None if user_ids is None else _users(user_ids, rows, loader.dataset)
-    generator = loader.generator or getattr(sampler, "generator", None)
+    # A sampler's own generator is not taken over, since Accelerate gives it a public seed.
     drawn = PoissonBatches(
-        rows, users, draws, secure, sample_rate=rate, steps=steps, generator=generator
+        rows, users, draws, secure, sample_rate=rate, steps=steps, generator=loader.generator
     )
-    private = _rebuilt(_PoissonLoader, loader, drawn, rows[0])
+    private = _rebuilt(_PoissonLoader, loader, draws, secure, drawn, rows[0])
     private.distributed = draws.ranks > 1
     as_opacus = users is None and rate == 1 / steps and sample_rate is None  # It rounds down.
     size = max(len(rows) // steps, 1) if as_opacus else drawn.num_samples * rate
-    return Sampling(private, rate, size)
+    return Sampling(private, rate, size, rows, users)
 
 
 def fixed(loader: DataLoader, draws: Draws, secure: bool) -> Sampling:
@@ -111,7 +128,7 @@ def fixed(loader: DataLoader, draws: Draws, secure: bool) -> Sampling:
                 "make_private: the ranks cannot share out this loader's rows. Use a data set that "
                 "has __len__ and __getitem__, and a batch_size."
             )
-        return Sampling(loader, rate, size)
+        return Sampling(_rebuilt(_Loader, loader, draws, secure), rate, size, (), None)
 
     shared_out = isinstance(sampler, DistributedSampler)
     repeats = shared_out and getattr(sampler, "total_size", 0) > len(rows or ())
@@ -123,15 +140,16 @@ def fixed(loader: DataLoader, draws: Draws, secure: bool) -> Sampling:
         )
     shuffles = isinstance(sampler, RandomSampler | data.SubsetRandomSampler)
     shuffles = shuffles and type(batches) is BatchSampler
-    unseeded = secure or getattr(sampler, "generator", None) is None
+    unseeded = secure or loader.generator is None
     if shuffles and unseeded and rows and len(batches.sampler) == len(rows):
         batches = BatchSampler(Shuffled(rows, secure), batches.batch_size, batches.drop_last)
     share = draws.ranks > 1 and not shared_out
     first = (rows or [0])[0] if share else None
-    private = _rebuilt(DataLoader, loader, FixedBatches(batches, draws, share), first)
+    private = _rebuilt(_Loader, loader, draws, secure, FixedBatches(batches, draws, share), first)
     if shared_out:  # For loader.sampler.set_epoch(). A DataLoader refuses the assignment.
         vars(private)["sampler"] = sampler
-    return Sampling(private, rate, size)
+    rows = rows or range(len(loader.dataset))  # type: ignore[arg-type]
+    return Sampling(private, rate, size, rows, getattr(sampler, "seed", 0) if shared_out else None)
 
 
 def _rows(sampler: Any) -> Sequence[Any] | None:
@@ -171,13 +189,27 @@ def _users(user_ids: Any, rows: Sequence[Any], dataset: Any) -> list[list[Any]]:
     return list(users.values())
 
 
-def _rebuilt(kind: type[DataLoader], loader: DataLoader, batches: Any, first: Any) -> Any:
+def _rebuilt(
+    kind: type[_Loader],
+    loader: DataLoader,
+    draws: Draws,
+    secure: bool,
+    batches: Any = None,
+    first: Any = None,
+) -> Any:
     """`first` is the index of any record, where a batch may be empty."""
-    collate = loader.collate_fn
-    if first is not None:
-        collate = Collate(collate, loader.dataset, first)
-    kept = {name: getattr(loader, name) for name in _KEPT}
-    private: Any = kind(loader.dataset, batch_sampler=batches, collate_fn=collate, **kept)
-    # Accelerate's prepare() then leaves it alone. It would skip some batches and repeat others.
-    private._is_accelerate_prepared = True
+    secret = Secret(None if secure else loader.generator, draws.rank)
+    dataset = unwrapped(loader.dataset)
+    options = {name: getattr(loader, name) for name in _KEPT}
+    options["collate_fn"] = loader.collate_fn
+    if loader.batch_sampler is not None:
+        options["collate_fn"] = Collate(loader.collate_fn, secret, dataset, first)
+    if isinstance(dataset, data.IterableDataset):
+        options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    else:
+        dataset = ReadInSecret(dataset, secret)
+        own = {"batch_size": None, "sampler": loader.sampler}  # The data set makes the batches.
+        options |= own if batches is None else {"batch_sampler": batches}
+    private = kind(dataset, **options)
+    private.draws = draws
     return private

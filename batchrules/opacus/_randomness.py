@@ -2,8 +2,8 @@
 
 import math
 import os
-import secrets
 import ssl
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,12 +17,20 @@ _TERMS = 4
 
 def entropy_generator(device: torch.device | str = "cpu") -> torch.Generator:
     """A generator that the operating system has filled. It is not cryptographic."""
-    generator = torch.Generator(device).manual_seed(secrets.randbits(64))
+    return filled_generator(device, os.urandom)
+
+
+def filled_generator(device: torch.device | str, source: Callable[[int], bytes]) -> torch.Generator:
+    """Its whole state comes from `source`, which gives so many random bytes."""
+    generator = torch.Generator(device).manual_seed(int.from_bytes(source(8)))
     if generator.device.type == "cpu":  # It has kept only 32 bits of the seed.
         state = generator.get_state()
-        words = bytearray(os.urandom(len(state[_TWISTER])))
+        words = bytearray(source(len(state[_TWISTER])))
         state[_TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
         generator.set_state(state)
+    elif generator.device.type in ("cuda", "xpu"):
+        # Philox's counter takes 60 more bits. It is a multiple of 4, and has room left to grow.
+        generator.set_offset(int.from_bytes(source(8)) >> 4 << 2)
     return generator
 
 
@@ -53,6 +61,9 @@ class Randomness:
         """A new tensor: `value` and Gaussian noise."""
         if deviation == 0:
             return value.clone()
+        if value.is_complex():  # Each part needs the whole deviation, and normal_ would split it.
+            parts = torch.view_as_real(value.resolve_conj())
+            return torch.view_as_complex(self.noised(parts, deviation))
         if self._secure:
             return _securely_noised(value, deviation)
         generator = self._generator(value.device)

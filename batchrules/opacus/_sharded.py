@@ -6,26 +6,30 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
 
-from batchrules._api import scattered
-from batchrules._sharding import units
-from batchrules.opacus import _clipping
+from batchrules import ClippedGradients, clipped_grad
 from batchrules.opacus._randomness import Randomness
 
 
-def is_sharded(model: nn.Module, distributed: bool | None) -> bool:
+def reshard(model: nn.Module) -> None:
+    """An evaluation leaves FSDP's whole parameters in the model, in place of the optimizer's."""
+    for module in model.modules() if dist.is_initialized() else ():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def expect_all_ranks(model: nn.Module, ranks: int, caller: str) -> None:
     """It refuses a model whose sums would not be over the ranks that the loader samples for."""
-    if not units.checked(model, "make_private"):
-        return False
-    mesh = next(each.device_mesh for each in model.parameters() if isinstance(each, DTensor))
-    if mesh.size() != (1 if distributed is False else dist.get_world_size()):
+    reshard(model)
+    meshes = [each.device_mesh for each in model.parameters() if isinstance(each, DTensor)]
+    if any(mesh.size() != ranks for mesh in meshes):
         raise ValueError(
-            "make_private: a sharded model must be on a mesh of all ranks, and is trained by them "
+            f"{caller}: a sharded model must be on a mesh of all ranks, and is trained by them "
             "all. Leave out distributed=False."
         )
-    return True
 
 
 def noised(total: DTensor, deviation: float, source: Randomness, is_given: bool) -> DTensor:
@@ -48,12 +52,18 @@ def noised(total: DTensor, deviation: float, source: Randomness, is_given: bool)
     return DTensor.from_local(own, mesh, placements, **layout)
 
 
-def add_later_parts(model: nn.Module, parameters: list[Tensor]) -> None:
-    """BatchMemoryManager may have cut another rank's batch into more parts than this one's."""
-    with _clipping.training_only(model, parameters):
-        while (sums := scattered.of_other_ranks(model, "step")) is not None:
-            for parameter, total in sums.items():
-                parameter.summed_grad = parameter.summed_grad + total  # type: ignore[attr-defined]
+def has_more(own: bool, device: torch.device) -> bool:
+    """Whether any rank has another piece of its batch. Each rank asks after each piece."""
+    flag = torch.tensor([int(own)], device=device)
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag)
+
+
+def joined_call(model: nn.Module, max_norm: Any, **options: Any) -> ClippedGradients:
+    """Takes part in the other ranks' next call with no samples, to get its shards of theirs."""
+    nothing = torch.empty(0, device=next(model.parameters()).device)
+    loss = lambda model, x: (x.sum(), {}) if options.get("has_aux") else x.sum()
+    return clipped_grad(model, loss, max_norm, **options)(nothing)
 
 
 @contextmanager
@@ -66,7 +76,7 @@ def own_shards_only(model: nn.Module) -> Iterator[None]:
             for each in tensors
             if isinstance(each, DTensor)
         }
-        units.of(model)
+        reshard(model)
         if places(state.values()) != places(model.parameters()):
             raise ValueError(
                 "load_checkpoint: the file is not of this rank's shards. Each rank of a sharded "

@@ -32,7 +32,7 @@ ADAPTIVE = {
 }
 MODES = {
     "per layer": {"clipping": "per_layer", "max_grad_norm": [0.5, 0.1, 2.0, 0.3]},
-    "adaptive": ADAPTIVE,
+    "adaptive": {**ADAPTIVE, "poisson_sampling": False},  # Its size is then the expected one.
     "scheduled": {},
     "not wrapped": {"wrap_model": False},
     "ghost": {"grad_sample_mode": "ghost"},
@@ -89,19 +89,28 @@ def test_an_adaptive_bound_finds_the_median_and_is_saved(secure_mode):
     optimizer, model = runs[0].optimizer, runs[0].module
     clipped = optimizer.clipped_grad(model, total)
     for _ in range(30):
-        runs[0].step(x, clipped=clipped)
+        runs[0].fresh(x, clipped=clipped)
     runs[1].optimizer.load_state_dict(optimizer.state_dict())
     assert abs(runs[1].optimizer.max_grad_norm - 3) < 0.1
     with pytest.raises(ValueError, match="always clips to the optimizer's bound"):
-        runs[0].step(x)
-    runs[0].step(x[:0], clipped=clipped)
-    assert abs(optimizer.max_grad_norm - 3) < 0.1
+        runs[0].fresh(x)
+
+
+def test_an_adaptive_bound_does_not_tell_the_size_of_the_batch():
+    """No sample is clipped, so the bound falls by the count over the expected size of 4."""
+    loader = DataLoader(torch.rand(32, 1) / 2, 4, generator=torch.Generator().manual_seed(0))
+    run = private(nn.Linear(1, 1, bias=False), loader, **ADAPTIVE | {"unclipped_num_std": 1e-6})
+    clipped = run.optimizer.clipped_grad(run.module, total)
+    for x in run.loader:
+        run.optimizer.max_grad_norm = 1.0
+        run.step(x, clipped=clipped)
+        assert run.optimizer.max_grad_norm == pytest.approx(math.exp(-0.3 * len(x) / 8), rel=1e-4)
 
 
 def test_automatic_clipping():
     x = torch.diag(torch.tensor([0.5, 3.0, 40.0]))
     run = private(model := nn.Linear(3, 1, bias=False), x, clipping="automatic", max_grad_norm=2.0)
-    found = run.step(x, clipped=run.optimizer.clipped_grad(model, total))
+    found = run.fresh(x, clipped=run.optimizer.clipped_grad(model, total))
     assert (found <= 2).all() and (found > 1.9).all()
 
 
@@ -160,7 +169,7 @@ def test_loss_scaling_keeps_small_gradients_and_the_unscaled_bound(how):
     else:
         clipped = optimizer.clipped_grad(model, loss, scaler=scaler)
         assert_close(clipped(x).losses, torch.stack([loss(model, row) for row in x]))
-    optimizer.accumulate(clipped(x))
+    optimizer.accumulate(clipped(next(iter(run.loader))))
     optimizer.step() if how == "optimizer.step" else (scaler.step(optimizer), scaler.update())
     noise = 0.5 * torch.randn(4096, generator=torch.Generator().manual_seed(0))
     expected = F.pad(torch.tensor([0.1, 1.0]), (0, 4094)) + noise
@@ -170,7 +179,7 @@ def test_loss_scaling_keeps_small_gradients_and_the_unscaled_bound(how):
 def test_a_scaled_loss_needs_a_scaled_bound():
     run, scaler = private(model := nn.Linear(2, 1), torch.eye(2)), torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(()))
-    run.optimizer.accumulate(clipped_grad(model, total, 1.0)(torch.eye(2)))
+    run.optimizer.accumulate(clipped_grad(model, total, 1.0)(next(iter(run.loader))))
     with pytest.raises(ValueError, match="scaled with its loss"):
         scaler.step(run.optimizer)
 
@@ -182,14 +191,14 @@ def test_steps_that_overflow_are_noised_and_accounted_and_lower_the_scale():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17)
     clipped = run.optimizer.clipped_grad(model, in_half, scaler=scaler)
     with pytest.warns(UserWarning, match="no gradient of this batch is finite"):
-        gradients = torch.stack([run.step(x, clipped=clipped) for _ in range(10)])
+        gradients = torch.stack([run.fresh(x, clipped=clipped) for _ in range(10)])
     assert abs(gradients[:3].mean()) < 0.4 and 0.7 < gradients[:3].std() < 1.3
     assert abs(gradients[3:].mean() - 1) < 0.3 and scaler.get_scale() == 2**14
     assert run.engine.accountant.history == [(1, 1, 10)]
 
     x[0, 0] = math.inf  # One sample must not decide how the others are computed.
     for _ in range(4):
-        run.step(x, clipped=clipped)
+        run.fresh(x, clipped=clipped)
     assert scaler.get_scale() == 2**14
 
 

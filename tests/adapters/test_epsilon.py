@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import io
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +16,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from batchrules import clipped_grad
+from batchrules.opacus import entropy_generator
 
 pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*the loss is the same")]
 memory = pytest.importorskip("opacus.utils.batch_memory_manager")
@@ -68,7 +68,7 @@ def test_generators_that_are_given_repeat_a_run():
 def test_the_noise_is_gaussian_and_follows_the_sensitivity(secure_mode):
     model, x = counter(100_000), torch.zeros(2, 100_000)
     run = private(model, x, noise_multiplier=1.5, max_grad_norm=None, secure_mode=secure_mode)
-    noise = run.step(x, clipped=clipped_grad(model, total, 4.0)) / 6
+    noise = run.fresh(x, clipped=clipped_grad(model, total, 4.0)) / 6
     quantiles = torch.special.ndtr(noise.sort().values.double())
     assert (quantiles - torch.linspace(0, 1, len(noise))).abs().max() < 0.012  # Chance: 1e-12.
     assert abs(noise.std() - 1) < 0.02 and abs((noise[1:] * noise[:-1]).mean()) < 0.025
@@ -78,7 +78,7 @@ def test_a_bound_that_is_stated_twice_and_differs_is_pointed_out():
     model, x = counter(4096), torch.zeros(2, 4096)
     run = private(model, x, noise_multiplier=1.0)
     with pytest.warns(UserWarning, match="The noise follows their own"):
-        assert run.step(x, clipped=clipped_grad(model, total, 5.0)).std() > 4.5
+        assert run.fresh(x, clipped=clipped_grad(model, total, 5.0)).std() > 4.5
 
 
 @pytest.mark.parametrize("generator", [None, torch.Generator()])
@@ -160,11 +160,6 @@ def test_the_clipped_rows_must_be_the_records(change, poisson_sampling):
     assert not run.engine.accountant.history
 
 
-def test_batches_of_another_loader_are_pointed_out():
-    with pytest.warns(UserWarning, match="the loader that make_private returned"):
-        private(counter(), torch.eye(16)).step(torch.eye(16))
-
-
 @pytest.mark.parametrize("ahead", [False, True])
 def test_a_batch_that_was_left_half_done_is_dropped(ahead):
     run = private(counter(), torch.eye(16))
@@ -191,16 +186,29 @@ def test_a_sum_stays_in_float32_until_the_noise_is_in():
     assert_close(gradient, (37.5 + noise).bfloat16(), rtol=0, atol=0)
 
 
-def test_an_optimizers_state_keeps_epsilon_and_never_takes_it_back():
-    x = torch.eye(16)
-    first, second = (private(counter(), x, noise_multiplier=2.0) for _ in range(2))
-    first.step(x)
-    torch.save(first.optimizer.state_dict(), saved := io.BytesIO())
-    first.step(x)
-    assert second.engine.get_epsilon(1e-5) == 0
-    for run, steps in [(second, 1), (first, 2)]:
-        run.optimizer.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-        assert run.engine.accountant.history == [(2, 1, steps)]
+@pytest.mark.parametrize("secure_mode", [False, True])
+def test_complex_weights_get_the_whole_noise_in_each_part(secure_mode):
+    model, x = counter(20_000, dtype=torch.cfloat), torch.zeros(2, 20_000, dtype=torch.cfloat)
+    run = private(model, x, noise_multiplier=1.0, secure_mode=secure_mode)
+    noise = run.fresh(x, clipped=clipped_grad(model, lambda *args: total(*args).real, 1.0))
+    assert_close(torch.view_as_real(noise).std(0), torch.ones(2), rtol=0.04, atol=0)
+
+
+def test_a_gpus_generator_gets_more_than_its_seed(monkeypatch):
+    class Philox:
+        def __init__(self, device):
+            self.device = torch.device(device)
+
+        def manual_seed(self, seed):
+            return self
+
+        def set_offset(self, offset):
+            self.offset = offset
+
+    monkeypatch.setattr(torch, "Generator", Philox)
+    offsets = {entropy_generator("cuda").offset for _ in range(64)}
+    assert len(offsets) == 64 and 2**60 < max(offsets) < 2**62
+    assert not any(offset % 4 for offset in offsets)  # PyTorch requires that.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,8 +232,8 @@ def test_an_empty_batch_keeps_its_container(name):
         kind = pytest.importorskip("tensordict").TensorDict
     pack, unpack = CONTAINERS.get(name, (lambda x: kind(x=x, batch_size=len(x)), lambda b: b["x"]))
     loader = DataLoader(torch.eye(16), collate_fn=lambda rows: pack(torch.stack(rows)))
-    run = private(model := counter(), loader)
-    empty = run.loader.collate_fn([])
+    run = private(model := counter(), loader, sample_rate=1e-12)
+    empty = next(iter(run.loader))
     assert type(empty) is type(pack(torch.eye(16))) and unpack(empty).shape == (0, 16)
     clipped = clipped_grad(model, lambda model, batch: total(model, unpack(batch)), 1.0)
     assert not run.step(empty, clipped=clipped).any() and len(run.engine.accountant) == 1
@@ -233,9 +241,10 @@ def test_an_empty_batch_keeps_its_container(name):
 
 def test_an_empty_batch_of_packed_sequences():
     model = nn.GRU(2, 2)
-    run = private(model, DataLoader(torch.randn(4, 3, 2), collate_fn=nn.utils.rnn.pack_sequence))
+    loader = DataLoader(torch.randn(4, 3, 2), collate_fn=nn.utils.rnn.pack_sequence)
+    run = private(model, loader, sample_rate=1e-12)
     clipped = clipped_grad(model, lambda model, x: model(x)[1].sum(), 1.0)
-    assert not run.step(run.loader.collate_fn([]), clipped=clipped).any()
+    assert not run.step(next(iter(run.loader)), clipped=clipped).any()
 
 
 def test_an_empty_batch_holds_no_text():
@@ -268,31 +277,31 @@ def test_a_layer_that_learns_from_samples_without_noise_is_refused(layer, freeze
     with pytest.raises(ValueError, match=f"make_private: the layer 1, .*{remedy}"):
         private(model, x)
     freeze(model[1])
-    assert private(model, x).step(x).isfinite().all()
+    assert private(model, x).fresh(x).isfinite().all()
 
 
 def test_statistics_are_refused_when_training_mode_comes_later():
     model, x = nn.Sequential(nn.BatchNorm1d(2), counter()).eval(), torch.randn(4, 2, 16)
     run = private(model, x)
     with pytest.warns(UserWarning), pytest.raises(ValueError, match="also after each"):
-        model.train(), run.step(x)
+        model.train(), run.fresh(x)
 
 
 def test_an_optimizer_of_the_head_alone():
     model, x = nn.Sequential(nn.Linear(16, 16), counter()), torch.randn(8, 16)
     run = private(model, x, list(model[1].parameters()))
     with pytest.raises(ValueError, match=r"include 0\.weight.*optimizer\.clipped_grad"):
-        run.step(x)
-    found = run.step(x, clipped=run.optimizer.clipped_grad(model, total))
+        run.fresh(x)
+    found = run.fresh(x, clipped=run.optimizer.clipped_grad(model, total))
     assert_close(found, nn.functional.normalize(model[0](x)).sum(0), rtol=1e-4, atol=1e-4)
     assert model[0].weight.requires_grad and model[0].weight.grad is None
 
 
 def test_a_layer_that_is_thawed_later():
     model, x = nn.Sequential(nn.Linear(16, 16), counter()), torch.randn(8, 16)
-    expected = private(copy.deepcopy(model), x).step(x)
+    expected = private(copy.deepcopy(model), x).fresh(x)
     model[0].requires_grad_(False)
     run = private(model, x)
-    run.step(x, clipped=(clipped := run.optimizer.clipped_grad(model, total)))
+    run.fresh(x, clipped=(clipped := run.optimizer.clipped_grad(model, total)))
     model[0].requires_grad_(True)
-    assert_close(run.step(x, clipped=clipped), expected)
+    assert_close(run.fresh(x, clipped=clipped), expected)

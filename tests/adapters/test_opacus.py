@@ -22,7 +22,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Secure RNG",
     "ignore:Full backward hook",
     "ignore:Optimal order",
-    "ignore:step. no batch",
 )
 BOUND = 0.7
 
@@ -133,11 +132,12 @@ def test_dict_batches_of_a_model_that_opacus_refuses():
 
 
 def scheduled(optimizer, result):
+    first, second = result(), result(max_norm=1.0)
     optimizer.signal_skip_step()
-    optimizer.accumulate(result())
+    optimizer.accumulate(first)
     optimizer.step()
     optimizer.zero_grad()
-    optimizer.accumulate(result(max_norm=1.0))
+    optimizer.accumulate(second)
 
 
 def reused(optimizer, result):
@@ -148,7 +148,7 @@ def reused(optimizer, result):
 
 MISTAKES = {
     "only after a whole batch": scheduled,
-    "may share a sample": lambda o, result: [o.accumulate(result()) for _ in range(2)],
+    "may share a sample": lambda o, result: [o.accumulate(each) for each in (result(), result())],
     "would count twice": reused,
     "call optimizer.zero_grad": lambda o, result: [
         (o.accumulate(result()), o.step()) for _ in range(2)
@@ -161,11 +161,11 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistakes_that_would_void_epsilon(model, data, message):
-    wrapped, optimizer, _ = private(PrivacyEngine(), model, data)
+    wrapped, optimizer, loader = private(PrivacyEngine(), model, data[:2], 2)
 
     def result(model=wrapped, max_norm=BOUND, **ids):
         clipped = clipped_grad(model, loss, max_norm, group_by=next(iter(ids), None))
-        return clipped(torch.randn(2, 10), torch.tensor([0, 1]), **ids)
+        return clipped(*next(iter(loader)), **ids)
 
     with pytest.raises(ValueError, match=message):
         MISTAKES[message](optimizer, result)
@@ -227,9 +227,9 @@ def test_the_exchanged_tensor_lives_as_long_as_the_gradients(one_rank, monkeypat
     model, batch = copy.deepcopy(alone), (torch.randn(4, 2, 3, 3), torch.tensor([0, 1, 2, 0]))
     sent = []
     for net, wrapped in [(alone, alone), (model, nn.parallel.DistributedDataParallel(model))]:
-        _, optimizer, _ = private(PrivacyEngine(), wrapped, list(zip(*batch)))
+        _, optimizer, loader = private(PrivacyEngine(), wrapped, list(zip(*batch)))
         monkeypatch.setattr(dist, "all_reduce", lambda flat: sent.append(weakref.ref(flat)))
-        optimizer.accumulate(clipped_grad(net, loss, BOUND)(*batch))
+        optimizer.accumulate(clipped_grad(net, loss, BOUND)(*next(iter(loader))))
         optimizer.step()
     [flat] = sent
     assert flat() is not None

@@ -11,9 +11,7 @@ from batchrules import clipped_grad
 pytest.importorskip("opacus")
 from batchrules.opacus import PrivacyEngine
 
-QUIET = pytest.mark.filterwarnings(
-    "ignore:Secure RNG", "ignore:Optimal order", "ignore:step. no batch"
-)
+QUIET = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Optimal order")
 
 
 def total(model, x):
@@ -39,6 +37,11 @@ def private(model, loader, parameters=None, lr=0.0, secure_mode=False, **options
         gradient = optimizer.params[0].grad
         return None if gradient is None else gradient.flatten().clone()
 
+    def fresh(*args, **kwargs):
+        """A step on rows that stand for the loader's next batch."""
+        next(iter(loader))
+        return step(*args, **kwargs)
+
     return SimpleNamespace(
-        engine=engine, module=module, optimizer=optimizer, loader=loader, step=step
+        engine=engine, module=module, optimizer=optimizer, loader=loader, step=step, fresh=fresh
     )
