@@ -1,14 +1,21 @@
 """Poisson batches and noisy gradients, in the pieces that the Trainer's loop expects."""
 
+import functools
+import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.utils.data import DataLoader
+
+from batchrules.transformers import _trl
+from batchrules.transformers._buckets import COMPILED_LENGTHS, Bucket, Padding, buckets, mapped
+from batchrules.transformers._records import Carrier, Prepared, Record, users_of
 
 _WORKERS = "num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"
 
@@ -17,6 +24,7 @@ _WORKERS = "num_workers", "worker_init_fn", "multiprocessing_context", "prefetch
 class Settings:
     max_norm: float | Mapping[str, float]
     normalize: bool
+    user_column: str | None
     generator: torch.Generator | None
     noise_generator: torch.Generator | None
 
@@ -32,18 +40,35 @@ class _NoUpdate(torch.optim.Optimizer):
 
 
 class _Pieces:
-    """All but the last piece of a batch are as large as what runs at once, while rows last."""
+    """Each batch comes in `count` pieces. All but the last have `size` rows, while rows last."""
 
-    def __init__(self, batches: Any, count: int, size: int) -> None:
-        self._batches, self._count, self._size = batches, count, size
+    def __init__(self, batches: Any, steps: int, count: int, size: int) -> None:
+        self._batches, self._steps, self._count, self._size = batches, steps, count, size
 
     def __len__(self) -> int:
-        return len(self._batches) * self._count
+        return self._steps * self._count
 
     def __iter__(self) -> Iterator[list[int]]:
         edges = [*range(0, self._count * self._size, self._size), None]
-        for rows in self._batches:
+        for rows in itertools.islice(self._batches, self._steps):
             yield from (rows[start:stop] for start, stop in itertools.pairwise(edges))
+
+
+def keep_frozen(model: nn.Module) -> Callable[[], None]:
+    """Gives a `model.train()` that leaves running statistics in eval mode if they are so now."""
+    frozen = [
+        layer
+        for layer in model.modules()
+        if not layer.training
+        and any(name.startswith("running_") for name, _ in layer.named_buffers(recurse=False))
+    ]
+
+    def train() -> None:
+        model.train()
+        for layer in frozen:
+            layer.training = False
+
+    return train
 
 
 class Steps:
@@ -52,81 +77,114 @@ class Steps:
     def __init__(
         self, trainer: Any, plain: Any, settings: Settings, scaler: GradScaler | None
     ) -> None:
-        args, batches = trainer.args, plain.batch_sampler
+        self._trainer, self._settings, self._scaler = trainer, settings, scaler
+        args, batches, model = trainer.args, plain.batch_sampler, trainer.model
         while hasattr(batches, "batch_sampler"):  # Accelerate has shared it out among the ranks.
             batches = batches.batch_sampler
+        column, sampler = settings.user_column, getattr(batches, "sampler", plain.dataset)
+        users = None if column is None else users_of(trainer.train_dataset, column)
+        rows = getattr(sampler, "indices", range(len(sampler)))
+        units = len(sampler) if users is None else len({users[row] for row in rows})
+        if not units:
+            raise ValueError("PrivateTrainer: train_dataset is empty")
         size, pieces = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        records = len(getattr(batches, "sampler", plain.dataset))
-        self.rate = min(size * pieces * args.world_size / max(records, 1), 1.0)
-        clipping = "per_layer" if isinstance(settings.max_norm, Mapping) else "flat"
-        groups = (trainer.optimizer or trainer.create_optimizer()).param_groups
+        self.rate = min(size * pieces * args.world_size / units, 1.0)
+        is_wanted = not args.remove_unused_columns and column in _arguments(model)
+        dataset = Prepared(plain.dataset, plain.collate_fn, users, None if is_wanted else column)
 
-        engine = trainer.privacy_engine
-        engine.dataset = None  # The Trainer makes a new view of it for each run.
-        trainer.model.train()  # Layers are refused by their mode.
-        _, self._optimizer, poisson = engine.make_private(
-            module=trainer.model,
-            optimizer=_NoUpdate([each for group in groups for each in group["params"]], {}),
+        self.train_mode = keep_frozen(model)
+        self.train_mode()  # Layers are refused by their mode.
+        trainer.privacy_engine.dataset = None  # The Trainer makes a new view of it for each run.
+        _, self._optimizer, poisson = trainer.privacy_engine.make_private(
+            module=model,
+            optimizer=_NoUpdate(model.parameters(), {}),
             data_loader=DataLoader(
-                plain.dataset,
-                batch_sampler=batches,
-                collate_fn=plain.collate_fn,
-                generator=settings.generator,
+                dataset, batch_sampler=batches, collate_fn=list, generator=settings.generator
             ),
             noise_multiplier=trainer.noise_multiplier or 0.0,
             max_grad_norm=settings.max_norm,
-            clipping=clipping,  # type: ignore[arg-type]
+            clipping="per_layer" if isinstance(settings.max_norm, Mapping) else "flat",
             noise_generator=settings.noise_generator,
             wrap_model=False,
             sample_rate=self.rate,
+            user_ids=users,
             distributed=args.world_size > 1,
         )
+        steps = len(poisson)
+        if args.dataloader_drop_last:  # As in the Trainer, an epoch leaves out what fills no piece.
+            steps = max(math.ceil(units // (size * args.world_size) / pieces), 1)
         self.loader = DataLoader(
-            plain.dataset,
-            batch_sampler=_Pieces(poisson.batch_sampler, pieces, size),
-            collate_fn=_RowForEachRecord(poisson.collate_fn),
+            poisson.dataset,
+            batch_sampler=_Pieces(poisson.batch_sampler, steps, pieces, size),
+            collate_fn=Carrier(poisson.dataset[int(rows[0])]),
             generator=settings.generator,
             pin_memory=plain.pin_memory,
             persistent_workers=plain.persistent_workers,
             **{name: getattr(plain, name) for name in _WORKERS},
         )
-        self._clipped = self._optimizer.clipped_grad(
-            trainer.model,
-            trainer.sample_loss,
-            scaler=scaler,
-            chunk_size=size,
+        self._eager: Any = None
+        self._compiled: Any = None
+        self._kinds: set[Hashable] = set()  # Of the buckets that have a graph.
+
+    def _begin(self, loss: Callable[..., Tensor], has_own_loss: bool) -> None:
+        """This waits for the first step, since the Trainer shards after making its loader."""
+        trainer, settings = self._trainer, self._settings
+
+        def of_one(model: nn.Module, inputs: Any, shapes: dict[str, Tensor]) -> Tensor:
+            inputs = mapped(lambda value: value[0], inputs)
+            for name, shape in shapes.items():
+                inputs[name] = inputs[name][tuple(slice(int(size)) for size in shape[0])]
+            return loss(model, inputs)
+
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._padding = Padding(trainer, model, has_own_loss)
+        clipped = functools.partial(
+            self._optimizer.clipped_grad,
+            model,
+            of_one,
+            scaler=self._scaler,
+            chunk_size=trainer.args.per_device_train_batch_size,
             normalize=settings.normalize,
+            group_by=None if settings.user_column is None else "users",
         )
-        self.has_begun = False
-        self._losses: list[Tensor] = []
+        self._eager = clipped()
+        if trainer.args.torch_compile:
+            self._compiled = clipped(compile=True)
 
-    def add(self, inputs: Any, is_last: bool, noise_multiplier: float | None) -> Tensor:
-        """The last piece sets the noisy gradients. The Trainer adds up what the pieces return."""
-        optimizer, self.has_begun = self._optimizer, True
-        optimizer.noise_multiplier = noise_multiplier
-        optimizer.signal_skip_step(not is_last)
-        result = self._clipped(inputs)
-        optimizer.accumulate(result)
-        optimizer.step()
-        optimizer.zero_grad()  # After the last piece, no sum without noise stays on the model.
-        self._losses.append(result.losses.float())
-        if not is_last:
-            return torch.zeros(())
-        losses, self._losses = torch.cat(self._losses), []
-        return losses.nanmean()  # The Trainer leaves an empty batch's NaN out of its log.
+    def _function_for(self, bucket: Bucket) -> Any:
+        """Records that cannot be padded may have any number of shapes. Only a few are compiled."""
+        if self._compiled and bucket.kind and len(self._kinds) < len(COMPILED_LENGTHS):
+            self._kinds.add(bucket.kind)
+        return self._compiled if bucket.kind in self._kinds else self._eager
+
+    def take(
+        self, records: list[Record], noise: float, loss: Callable[..., Tensor], has_own_loss: bool
+    ) -> Tensor:
+        """Sets the noisy gradients from a whole Poisson batch, and returns its mean loss."""
+        trainer, optimizer = self._trainer, self._optimizer
+        trained = [each for group in trainer.optimizer.param_groups for each in group["params"]]
+        optimizer.param_groups[0]["params"], optimizer.noise_multiplier = trained, noise
+        if self._eager is None:
+            self._begin(loss, has_own_loss)
+        nothing = Bucket({"input": torch.empty(0)}, torch.empty(0, dtype=torch.long), {})
+        waiting, losses = list(buckets(records, self._padding)) or [nothing], []
+        while waiting:
+            bucket = waiting.pop()
+            inputs = mapped(lambda value: value.to(trainer.args.device), bucket.inputs)
+            inputs = _trl.with_reference(trainer, inputs) if records else inputs
+            users = {} if self._settings.user_column is None else {"users": bucket.users}
+            with _trl.without_metrics(trainer):
+                result = self._function_for(bucket)(inputs, bucket.shapes, **users)
+            optimizer.signal_skip_step(bool(waiting))
+            optimizer.accumulate(result)
+            losses.append(result.losses.float())
+            del result
+            optimizer.step()
+            optimizer.zero_grad()
+        # The Trainer leaves an empty batch's NaN out of its log.
+        return torch.cat(losses).nanmean()
 
 
-class _RowForEachRecord:
-    def __init__(self, collate: Any) -> None:
-        self._collate = collate
-
-    def __call__(self, records: list[Any]) -> Any:
-        batch = self._collate(records)
-        for name, value in batch.items():
-            if isinstance(value, Tensor) and value.dim() and len(value) != len(records):
-                raise ValueError(
-                    f"PrivateTrainer: the collator made {len(value)} rows of {name} from "
-                    f"{len(records)} records, so a record cannot be clipped by itself. Use a "
-                    "collator that pads each record to a row, and no packing or flattening."
-                )
-        return batch
+def _arguments(model: Any) -> Any:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inspect.signature(base.forward).parameters

@@ -6,8 +6,18 @@ import math
 
 import pytest
 import torch
+from one_more_record import expect_the_bound, watched
 from private import QUIET
-from private_language import RECORDS, Drawn, expected, tiny_model, trainer_of
+from private_language import (
+    BOUND,
+    RECORDS,
+    Drawn,
+    expected,
+    tiny_model,
+    tokenizer_of,
+    trainer_of,
+    with_lora,
+)
 from torch.testing import assert_close
 
 transformers = pytest.importorskip("transformers")
@@ -28,12 +38,6 @@ def spent(*history):
     accountant = RDPAccountant()
     accountant.history = list(history)
     return accountant.get_epsilon(1e-5)
-
-
-def with_lora(model):
-    peft = pytest.importorskip("peft")
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    return peft.get_peft_model(model, settings)
 
 
 CASES = {
@@ -58,7 +62,6 @@ def test_the_weights_are_those_of_a_loop(name, tmp_path):
     assert trainer.privacy_engine.accountant.history == [(0, size / 12, args.max_steps)]
     assert len(trainer.drawn) == args.max_steps and len(set(map(len, trainer.drawn))) > 1
     assert name != "empty batches" or [] in trainer.drawn
-    assert all(getattr(each, "summed_grad", None) is None for each in model.parameters())
     assert trainer.modes == {True} and args.max_grad_norm == 1
     assert all(math.isfinite(entry.get("loss", 0)) for entry in trainer.state.log_history)
 
@@ -123,7 +126,7 @@ def test_a_resumed_run(noise, tmp_path):
     assert 2.98 < longer.epsilon() <= 3 and longer.noise_multiplier > sigma
 
 
-@pytest.mark.parametrize("content", [None, "", '{"version": 2, "history": []}'])
+@pytest.mark.parametrize("content", [None, "", '{"version": 3, "history": []}'])
 def test_a_checkpoint_without_its_accountant(content, tmp_path):
     trainer_of(tiny_model(), tmp_path, {"save_strategy": "steps", "max_steps": 1}).train()
     record = tmp_path / "checkpoint-1" / "privacy.json"
@@ -162,10 +165,8 @@ class Stream(torch.utils.data.IterableDataset):
     ("settings", "options", "message"),
     [
         ({}, {"train_dataset": Stream()}, "no length"),
-        ({}, {"data_collator": transformers.DataCollatorWithFlattening()}, "pads each record"),
-        ({"train_sampling_strategy": "group_by_length"}, {}, "Leave it at 'random'"),
-        ({"auto_find_batch_size": True}, {}, "gradient_accumulation_steps"),
-        ({"optim": "galore_adamw_layerwise"}, {}, "before any noise"),
+        ({}, {"user_column": "author"}, "not every record"),
+        ({}, {"user_column": "input_ids"}, "integers or strings"),
         ({}, {"noise_multiplier": 1.0, "target_epsilon": 1.0}, "either"),
         ({}, {"delta": 0}, "delta must be"),
         ({}, {"max_norm": -1}, "positive"),
@@ -176,23 +177,154 @@ def test_what_would_void_epsilon_is_refused(settings, options, message, tmp_path
         trainer_of(tiny_model(), tmp_path, settings, **options).train()
 
 
-def test_the_sft_trainer(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    tokenizers = pytest.importorskip("tokenizers")
+def with_labels(records):
+    return [{**record, "labels": record["input_ids"]} for record in records]
 
-    class PrivateSFTTrainer(Drawn, PrivateTrainer, trl.SFTTrainer):
-        pass
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(20)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
-    data = datasets.Dataset.from_list(RECORDS)
-    options = {"kind": PrivateSFTTrainer, "config": trl.SFTConfig, "processing_class": tokenizer}
-    options |= {"train_dataset": data, "eval_dataset": data, "data_collator": None}
+class Unchanged(Drawn, PrivateTrainer):
+    """With the stock loss, so its records are padded to their buckets."""
 
-    trainer = trainer_of(tiny_model(), tmp_path, {"bf16": False, "eval_on_start": True}, **options)
+    sample_loss = PrivateTrainer.sample_loss
+
+
+@pytest.mark.parametrize("side", ["left", "right", "flattened"])
+def test_padding_leaves_each_loss_as_it_is_alone(side, tmp_path):
+    pad = transformers.DataCollatorWithFlattening()
+    if side != "flattened":
+        pad = transformers.DataCollatorForSeq2Seq(tokenizer_of(side))
+    model, lengths = tiny_model(), set()
+    model.lm_head.register_forward_hook(lambda *call: lengths.add(call[-1].shape[1]))
+    options = {"data_collator": pad, "train_dataset": with_labels(RECORDS)}
+    trainer = trainer_of(model, tmp_path, None, Unchanged, **options)
     trainer.train()
-    assert_close(trainer.model.state_dict(), expected(tiny_model(), trainer.drawn, 4))
-    assert "eval_mean_token_accuracy" in trainer.state.log_history[0]
-    with pytest.raises(ValueError, match="packing=False"):
-        trainer_of(tiny_model(), tmp_path, {"packing": True, "max_length": 8}, **options)
+    assert_close(model.state_dict(), expected(tiny_model(), trainer.drawn, 4))
+    assert side == "flattened" or lengths == {8}
+
+
+def test_neftune_follows_a_records_own_length(tmp_path):
+    """Its noise is divided by the root of the padded length."""
+    model, lengths = tiny_model(), []
+    model.model.embed_tokens.register_forward_hook(lambda *call: lengths.append(call[-1].shape[1]))
+    settings = {"neftune_noise_alpha": 5, "per_device_train_batch_size": 16, "max_steps": 1}
+    records = [*RECORDS, {"input_ids": [5] * 40}]
+    trainer_of(model, tmp_path, settings, PrivateTrainer, train_dataset=records).train()
+    assert set(lengths) == {8, 40}
+
+
+@pytest.mark.parametrize("source", ["dropout", "masks"])
+def test_the_trainers_seed_tells_neither_dropout_nor_masks(source, tmp_path):
+    def gradient(**options):
+        model = tiny_model(attention_dropout=0.5 * (source == "dropout"))
+        if source == "masks":
+            options["data_collator"] = transformers.DataCollatorForLanguageModeling(
+                tokenizer_of(), mlm_probability=0.5
+            )
+        settings = {"per_device_train_batch_size": 12, "max_steps": 1}
+        with watched() as seen:
+            trainer_of(model, tmp_path, settings, PrivateTrainer, **options).train()
+        return seen["sum"]
+
+    assert not torch.equal(gradient(generator=None), gradient(generator=None))
+    assert torch.equal(gradient(), gradient())  # These are given a generator.
+
+
+def own_backward(self, model, inputs, *args):
+    self.accelerator.backward(loss := self.compute_loss(model, inputs))
+    return loss.detach()
+
+
+def backward_as_well(self, model, inputs, *args):
+    PrivateTrainer.training_step(self, model, inputs, *args)
+    return own_backward(self, model, inputs)
+
+
+def mixed_inputs(self, model, inputs, *args):
+    return PrivateTrainer.training_step(self, model, {k: v.flip(0) for k, v in inputs.items()})
+
+
+def twice(self, model, inputs, *args):
+    return sum(PrivateTrainer.training_step(self, model, inputs, *args) for _ in range(2))
+
+
+def own_step(self, model, inputs, *args):
+    own_backward(self, model, inputs)
+    self.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        *({"training_step": each} for each in (own_backward, backward_as_well, mixed_inputs)),
+        *({"training_step": each} for each in (twice, own_step)),
+        {"get_train_dataloader": transformers.Trainer.get_train_dataloader},
+    ],
+)
+def test_a_subclass_cannot_step_without_the_private_gradient(methods, tmp_path):
+    trainer = trainer_of(tiny_model(), tmp_path, None, type("Own", (PrivateTrainer,), methods))
+    with pytest.raises(ValueError, match="PrivateTrainer"):
+        trainer.train()
+    assert_close(trainer.model.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_that_stops_within_a_batch_leaves_nothing_on_the_weights(tmp_path):
+    class Stop(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    settings = {"gradient_accumulation_steps": 2}
+    trainer_of(model := tiny_model(), tmp_path, settings, callbacks=[Stop()]).train()
+    for parameter in model.parameters():
+        assert parameter.grad is None and not any(map(torch.is_tensor, vars(parameter).values()))
+
+
+AUTHORS = [{**record, "author": "abacabdeefff"[i]} for i, record in enumerate(RECORDS)]
+
+
+@pytest.mark.parametrize("kind", [Unchanged, None])  # The second has a loss of its own.
+def test_users_give_the_weights_of_a_loop(kind, tmp_path):
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    options = {"train_dataset": AUTHORS, "user_column": "author"} | ({"kind": kind} if kind else {})
+    trainer = trainer_of(tiny_model(), tmp_path, settings, **options)
+    trainer.train()
+    users = [record["author"] for record in AUTHORS]
+    for rows in trainer.drawn:  # A user comes with all their records.
+        assert len(rows) == sum(user in {users[row] for row in rows} for user in users)
+    assert_close(trainer.model.state_dict(), expected(tiny_model(), trainer.drawn, 4, users))
+    report = trainer.report()
+    assert (report["unit"], report["history"]) == ("user", [(0, 4 / 6, 4)])
+
+
+def test_one_more_user_keeps_the_bound(tmp_path):
+    def step(records):
+        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        options = {"train_dataset": records, "user_column": "author"}
+        trainer_of(tiny_model(), tmp_path, settings | {"max_steps": 1}, **options).train()
+
+    more = [{"input_ids": [7] * length, "author": 5} for length in (2, 30, 3, 3, 9)]
+    expect_the_bound(step, AUTHORS, more, BOUND)
+
+
+def test_a_frozen_batch_norm_stays_frozen(tmp_path):
+    class Net(torch.nn.Sequential):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    model = Net(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.1))
+    records = [{"x": torch.randn(3), "labels": torch.randn(2)} for _ in range(8)]
+    options = {"train_dataset": records, "eval_dataset": records, "data_collator": None}
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "max_steps": 3}
+    with pytest.raises(ValueError, match="keep it in eval mode"):
+        trainer_of(model, tmp_path, settings, PrivateTrainer, **options).train()
+    model[1].eval()
+    modes = set()
+    note = lambda *_: modes.add(tuple(layer.training for layer in model))
+    model.register_forward_hook(lambda *_: note() if torch.is_grad_enabled() else None)
+    trainer_of(model, tmp_path, settings, PrivateTrainer, **options).train()
+    assert modes == {(True, False, True)}
+    assert not model[1].running_mean.any() and (model[1].weight != 1).all()
+
+
+@pytest.mark.parametrize(("options", "units"), [({}, 12), ({"user_column": "author"}, 6)])
+def test_a_delta_that_allows_publishing_a_record_is_pointed_out(options, units, tmp_path):
+    with pytest.warns(UserWarning, match=f"well below 1 / {units}"):
+        trainer_of(tiny_model(), tmp_path, train_dataset=AUTHORS, delta=1 / units, **options)

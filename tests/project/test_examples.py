@@ -38,8 +38,8 @@ def numbers(output):
     return [float(number) for number in re.findall(r"\d+\.\d+", output)]
 
 
-def spent(rate, noise, steps):
-    accountant = pytest.importorskip("opacus.accountants").RDPAccountant()
+def spent(rate, noise, steps, mechanism="prv"):
+    accountant = pytest.importorskip("opacus.accountants").create_accountant(mechanism)
     accountant.history = [(noise, rate, steps)]
     return f"epsilon {accountant.get_epsilon(1e-5):.2f} at delta 1e-05 after {steps} steps"
 
@@ -64,7 +64,7 @@ def test_private_training(run):
 
 def test_private_training_with_empty_batches(run):
     pytest.importorskip("opacus")
-    assert spent(1 / 1500, 2.0, 10) in run(
+    assert spent(1 / 1500, 2.0, 10, "rdp") in run(
         "private_training.py", "--steps", 10, "--batch", 1, "--seed", 0
     )
 
@@ -105,7 +105,8 @@ def test_a_language_model_learns(fine_tune, tmp_path, lora):
     options = ["--steps", 10, "--noise", 0.2, "--lr", 0.03, "--save", tmp_path / "tuned"]
     output = fine_tune("private_language_model.py", *options, *["--lora"] * lora)
     first, last, _, *costs = numbers(output[output.index("training loss") :])
-    assert last < first - 0.01 and spent(1.0, 0.2, 10) in output and min(costs[::3]) > 0
+    assert last < first - 0.01 and min(costs[::3]) > 0
+    assert spent(1.0, 0.2, 10, "rdp") in output  # So large an epsilon is beyond PRV's grid.
     before, after = weights(tmp_path / "gpt2"), weights(tmp_path / "tuned")
     if lora:
         assert all("lora" in name and tensor.any() for name, tensor in after.items())
@@ -117,19 +118,19 @@ def test_a_language_model_learns(fine_tune, tmp_path, lora):
 def test_the_sft_trainer_takes_the_steps_of_the_trainer(fine_tune, tmp_path, monkeypatch):
     pytest.importorskip("trl")
     optimizer = importlib.import_module("batchrules.opacus").PrivateOptimizer
-    pre_step, empty = optimizer.pre_step, []
+    accumulate, sizes = optimizer.accumulate, []
 
-    def counted(self):
-        empty.append(not self.params[0].summed_grad.any())
-        return pre_step(self)
+    def counted(self, result):
+        sizes.append(len(result.norms))
+        return accumulate(self, result)
 
-    monkeypatch.setattr(optimizer, "pre_step", counted)
+    monkeypatch.setattr(optimizer, "accumulate", counted)
     scripts = "private_language_model.py", "private_trainer.py"
     for name in scripts:
-        empty.clear()
+        sizes.clear()
         options = ["--steps", 14, "--batch", 1, "--lr", 0.01, "--save", tmp_path / name]
         assert spent(1 / 12, 1.0, 14) in fine_tune(name, *options)  # More than an epoch.
-        assert len(empty) == 14 and 0 < sum(empty) < 14
+        assert 0 < sizes.count(0) < 14
     torch.testing.assert_close(*(weights(tmp_path / name) for name in scripts))
 
 

@@ -134,15 +134,16 @@ def test_the_rule_of_thumb_for_memory(tokens):
     assert peak_bytes(lambda: clipped(x), "cpu") < 1.1 * (plain + sum(p.nbytes for p in parameters))
 
 
-def test_private_fine_tuning_spends_its_target(after, monkeypatch):
+def test_private_fine_tuning_spends_its_target(after):
     page = "private-training.md"
     assert all(len(code.splitlines()) < 30 for code in manual.blocks(page))
     first = after(page, "save_model")
-    monkeypatch.setattr(*FEW_ORDERS)
     assert len(first["records"]) == 12 and 2.98 < first["trainer"].epsilon() <= 3
     saved = weights(first["folder_of_page"] / "private-smollm2")
     assert all(tensor.any() for tensor in saved.values())
-    assert 2.98 < after(page, "SFTTrainer")["trainer"].epsilon() <= 3
+    for word, unit in ("user_column", "user"), ("DPOTrainer", "record"):
+        report = after(page, word)["trainer"].report()
+        assert 2.98 < report["run"]["epsilon"] <= 3 and report["unit"] == unit
 
 
 def test_an_opacus_script_moves_with_five_lines(after):

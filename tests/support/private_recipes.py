@@ -9,8 +9,11 @@ import os
 import sys
 
 import manual
+import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 START, LIGHTNING, ACCELERATE = manual.blocks("frameworks.md")
@@ -79,35 +82,65 @@ def accelerate():
     expect_the_loop(second, drawn)
 
 
-def trainer():
+def trainer(folder="run", **more):
     from private_language import expected, tiny_model, trainer_of
 
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     settings |= {"save_strategy": "steps", "save_steps": 4, "max_steps": 7, "ddp_backend": "gloo"}
-    first, second = (trainer_of(tiny_model(), "run", settings, generator=None) for _ in range(2))
+    settings |= {"optim_args": "momentum=0.5"}  # So that the optimizer has a state to resume.
+    first = trainer_of(tiny_model(), folder, settings | more, generator=None)
     first.train()
     dist.barrier()
-    second.train("run/checkpoint-4")
+    second = trainer_of(tiny_model(), folder, settings | more, generator=None)
+    second.train(f"{folder}/checkpoint-4")
+    second.save_model()
+    dist.barrier()
     drawn = joined(first.drawn[:4] + second.drawn)
-    assert_close(second.model.state_dict(), expected(tiny_model(), drawn, 4))
+    saved = type(tiny_model()).from_pretrained(folder)
+    assert_close(saved.state_dict(), expected(tiny_model(), drawn, 4, momentum=0.5))
     assert second.privacy_engine.accountant.history == [(0, 1 / 3, 7)]
+    return second.model
+
+
+def sharded_trainer():
+    """With the settings of the manual."""
+    (code,) = [each for each in manual.blocks("sharding.md") if "fsdp=" in each]
+    exec(code, names := {})
+    args = names["args"]
+    model = trainer("sharded", fsdp=args.fsdp, fsdp_config=args.fsdp_config)
+    assert all(isinstance(each, DTensor) for each in get_model_state_dict(model).values())
+
+
+def one_more_record():
+    from one_more_record import check
+
+    for way, seed in ("trainer", 10), ("trainer", 13), ("engine", 6), ("engine", 8):
+        check(way, seed, "one more")
+
+
+def records_in_two_orders():
+    names = started([])
+    rows = torch.randperm(64, generator=torch.Generator().manual_seed(dist.get_rank()))
+    names["data"] = torch.utils.data.Subset(names["data"], rows)
+    expect_a_refusal(names, "list the records differently")
 
 
 def unequal_ranks():
     names = started([])
     names["model"][0].bias.data += dist.get_rank()
+    expect_a_refusal(names, "distributed=False")
+
+
+def expect_a_refusal(names, message):
     optimizer, loader, _ = names["make_private"]()
     optimizer.accumulate(optimizer.clipped_grad(names["model"], names["loss"])(*next(iter(loader))))
-    try:
+    with pytest.raises(ValueError, match=message):
         optimizer.step()
-    except ValueError as error:
-        assert "distributed=False" in str(error)
-    else:
-        raise AssertionError("ranks with different weights took a step")
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    trainer(), accelerate(), unequal_ranks(), lightning(dist.get_world_size())
+    trainer(), accelerate(), unequal_ranks(), records_in_two_orders()
+    lightning(dist.get_world_size()), one_more_record(), sharded_trainer()
     gc.collect()
     dist.destroy_process_group()
