@@ -22,14 +22,13 @@ def for_backward(stock: Function, function: Function, *args: Any, **options: Any
         return old
 
     def batched(gradients: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-        found: list[Tensor | None] = []
-
-        def present(gradients: tuple[Tensor, ...]) -> list[Tensor]:
-            found.extend(function(gradients))
-            return [each for each in found if each is not None]
-
-        rows = iter(torch.vmap(present)(gradients))
-        return tuple(None if each is None else next(rows) for each in found)
+        sizes = {len(each) if isinstance(each, Tensor) and each.dim() else 0 for each in gradients}
+        size = sizes.pop() if len(sizes) == 1 else 0
+        if not size:  # PyTorch says what is wrong with them.
+            return tuple(old(gradients))
+        with _torch.vmap_increment_nesting(size, "error") as level:
+            found = function(tuple(_torch.batched(each, level) for each in gradients))
+            return tuple(g if g is None else _torch.unbatched(g, level, size) for g in found)
 
     return _or_else(batched, old)
 

@@ -86,3 +86,9 @@ def test_what_only_the_older_vmap_takes_still_works():
 
     found = jacobian(function, torch.zeros(2), vectorize=True, strategy="forward-mode")
     assert_close(found, torch.eye(2))
+
+
+def test_cotangents_of_unequal_number_are_refused():
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match="same size"):
+        torch.autograd.grad((x * 2, x * 3), x, (torch.eye(2), x[None]), is_grads_batched=True)
