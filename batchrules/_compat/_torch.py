@@ -282,6 +282,7 @@ def is_differentiated(tensor: Tensor) -> bool:
 swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 address_of = operator.attrgetter("_cdata")  # Of the C++ object.
 version_of = operator.attrgetter("_version")
+assign_data = vars(torch._C.TensorBase)["data"].__set__  # As a function mode sees it.
 can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
 
 

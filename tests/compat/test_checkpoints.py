@@ -31,6 +31,7 @@ def network(run, inner=directly):
     return loss
 
 
+@pytest.mark.filterwarnings("ignore:No input of this reentrant")
 @pytest.mark.parametrize("name", transforms.ALL)
 @pytest.mark.parametrize(
     "runs", [(modern,), (reentrant,), (modern, modern)], ids=["modern", "reentrant", "nested"]
@@ -44,6 +45,7 @@ def test_selective_checkpointing():
     transforms.agree("vmap(grad)", network(partial(modern, context_fn=contexts)), network(directly))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", ["vmap(grad)", "vmap(vjp)", "grad(vmap)", "backward(vmap)"])
 @pytest.mark.parametrize("run", [modern, reentrant])
 def test_one_blocks_activations_are_held_at_a_time(name, run):
@@ -83,6 +85,7 @@ class Blocks(nn.Module):
         return x.sin().sum()
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("derivative", [grad, jacrev])
 @pytest.mark.parametrize("randomness", ["same", "different"])
 @pytest.mark.parametrize("run", [modern, reentrant])

@@ -13,7 +13,7 @@ from batchrules._step.plan import VALUES, Notes
 # The place of the data among their arguments.
 _CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 # What these return for an assignment to .data that changes nothing, which is left out.
-_ASSIGNMENTS = {vars(torch._C.TensorBase)["data"].__set__: None, _torch.can_assign_data: True}
+_ASSIGNMENTS = {_torch.assign_data: None, _torch.can_assign_data: True}
 
 
 class PythonValues(TorchFunctionMode):
