@@ -46,9 +46,14 @@ def _is_flat(value: Any) -> bool:
     return type(value) in (list, tuple) and len(value) > 0 and isinstance(value[0], str | Number)
 
 
+def _is_tensor_collection(value: Any) -> bool:
+    """A TensorDict or a tensorclass, whose shallow copy would still hold the same tensors."""
+    return isinstance(getattr(value, "batch_size", 0), torch.Size) and hasattr(value, "apply")
+
+
 def copied(value: Any) -> Any:
     """Unlike `deepcopy`, it does not copy the whole tensor that a record is a view of."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or _is_tensor_collection(value):
         return value.clone()
     if isinstance(value, numpy.ndarray) or _is_flat(value):
         return copy.copy(value)
@@ -65,8 +70,8 @@ def emptied(value: Any) -> Any:
         return value[:0].copy() if value.ndim else value
     if isinstance(value, PackedSequence):
         return PackedSequence(emptied(value.data), value.batch_sizes[:0])
-    if isinstance(value, Mapping) and isinstance(getattr(value, "batch_size", 0), torch.Size):
-        return value[:0] if value.batch_size else _mapped(emptied, value)  # type: ignore[attr-defined]
+    if _is_tensor_collection(value):
+        return value[:0] if value.batch_size else value.apply(emptied)
     if _is_flat(value) and len(value) == 1:  # One text or number a record.
         return value[:0]
     return _mapped(emptied, value)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from private import QUIET, private, total
+from tensordict import TensorClass, TensorDict
 from torch import nn
 from torch.testing import assert_close
 from torch.utils import data
@@ -216,21 +217,25 @@ class Record:
     x: torch.Tensor
 
 
+class Rows(TensorClass):
+    x: torch.Tensor
+
+
 Pair = collections.namedtuple("Pair", "x other")
 CONTAINERS = {
     "dataclass": (Record, lambda batch: batch.x),
     "named tuple": (lambda x: Pair(x, None), lambda batch: batch.x),
     "namespace": (lambda x: SimpleNamespace(x=x, mode="train"), lambda batch: batch.x),
     "user dict": (lambda x: collections.UserDict(x=[(x,)]), lambda batch: batch["x"][0][0]),
+    "tensor dict": (lambda x: TensorDict(x=x, batch_size=len(x)), lambda batch: batch["x"]),
+    "tensorclass": (lambda x: Rows(x=x, batch_size=[len(x)]), lambda batch: batch.clone().x),
     "sparse": (torch.Tensor.to_sparse, torch.Tensor.to_dense),
 }
 
 
-@pytest.mark.parametrize("name", [*CONTAINERS, "tensor dict"])
+@pytest.mark.parametrize("name", CONTAINERS)
 def test_an_empty_batch_keeps_its_container(name):
-    if name == "tensor dict":
-        kind = pytest.importorskip("tensordict").TensorDict
-    pack, unpack = CONTAINERS.get(name, (lambda x: kind(x=x, batch_size=len(x)), lambda b: b["x"]))
+    pack, unpack = CONTAINERS[name]
     loader = DataLoader(torch.eye(16), collate_fn=lambda rows: pack(torch.stack(rows)))
     run = private(model := counter(), loader, sample_rate=1e-12)
     empty = next(iter(run.loader))
