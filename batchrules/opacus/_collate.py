@@ -1,19 +1,22 @@
 """The user's collator, run in secret and held to one rule: a row depends on its own record alone.
 
 The loader has to hand over the collator's own batch. So some of its rows are compared with the
-same records collated alone, and may differ from those only by padding on the right.
+same records collated alone, and may differ from those only by padding on the right. A data set that
+reads a whole batch at once is held to the same rule.
 """
 
+import functools
 import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from batchrules.opacus._secret import Secret, fetched, seeded
 from batchrules.opacus._trees import copied, emptied, leaves
@@ -23,6 +26,7 @@ Tensors = dict[str, Tensor]
 # not been changed by chance. A sound random collator gives that once in 300,000 trials at most.
 _RUNS = 48
 _PAIRED_RUNS = 12
+_FIRST_BATCHES, _FIRST_ROWS = 4, 8  # So many rows of the first batches are compared, and later two.
 
 
 class Collate:
@@ -32,8 +36,7 @@ class Collate:
         self.collate: Callable[[Any], Any] = collate
         if isinstance(collate, Collate):
             self.collate = collate.collate
-        self._secret, self._batches = secret, 0
-        self._random: set[str] = set()  # The fields that vary by chance, by path.
+        self._secret, self._comparison = secret, _Comparison(self.collate, "collate_fn")
         if first is not None:
             with secret.drawing():
                 self._empty = emptied(self.collate(copied(fetched(dataset, [first]))))
@@ -46,26 +49,60 @@ class Collate:
                 return self.collate(records)
             kept = [copied(each) for each in records]  # A collator may change its records.
             batch = self.collate(records)
-            self._check(kept, _tensors(batch))
+            self._comparison.check(kept, _tensors(batch))
             return batch
 
-    def _check(self, records: list[Any], batch: Tensors) -> None:
-        """The first batches get more rows compared. After those, the first and last row do."""
-        self._batches += 1
-        count, last = 8 if self._batches <= 4 else 2, len(records) - 1
+
+class BatchedReading:
+    """Checks the first batches of a data set with `__getitems__`, whose transform may pad them."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        self._read = functools.partial(_collated, dataset, collate)
+        self._comparison = _Comparison(self._read, "data set or collate_fn")
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        self._is_batched = hasattr(dataset, "__getitems__")
+
+    def __call__(self, rows: list[Any]) -> None:
+        if self._is_batched and len(rows) > 1 and self._comparison.batches < _FIRST_BATCHES:
+            some = list(rows[:_FIRST_ROWS])
+            self._comparison.check(some, _tensors(self._read(some)))
+
+
+def _collated(dataset: Any, collate: Callable[[Any], Any], rows: list[Any]) -> Any:
+    return collate(copied(fetched(dataset, rows)))
+
+
+class _Comparison:
+    """Compares rows of what `collate` has made with what it makes of their records alone."""
+
+    def __init__(self, collate: Callable[[Any], Any], name: str) -> None:
+        self._collate, self._name, self.batches = collate, name, 0
+        self._random: set[str] = set()  # The fields that vary by chance, by path.
+
+    def check(self, records: list[Any], batch: Tensors) -> None:
+        self.batches += 1
+        count, last = _FIRST_ROWS if self.batches <= _FIRST_BATCHES else 2, len(records) - 1
         for row in sorted({i * last // (count - 1) for i in range(count)}):
             alone = self._run([records[row]])
             if self._changed(alone, batch, len(records)):
                 self._examine(records, row, alone)
 
     def _run(self, records: list[Any]) -> Tensors:
-        return _tensors(self.collate([copied(each) for each in records]))
+        return _tensors(self._collate([copied(each) for each in records]))
 
     def _changed(self, alone: Tensors, batch: Tensors, size: int) -> str | None:
         """A field in which the record's row is not found. A collator may reorder the rows."""
         places: dict[int, Any] = defaultdict(lambda: True)
         for path, own in alone.items():
-            if path not in self._random and path in batch and _has_rows(own, batch[path], size):
+            if path in self._random or path not in batch:
+                continue
+            if own.ndim == batch[path].ndim == 0:
+                # Every row gets such a number. It may be a size of the batch, but no statistic.
+                sizes = {length for each in batch.values() for length in each.shape}
+                if not _close(own, batch[path]) and batch[path].item() not in {size, *sizes}:
+                    return path
+            elif _has_rows(own, batch[path], size):
                 places[len(own)] &= _matches(own, batch[path]).cpu()
                 if not places[len(own)].any(1).all():
                     return path
@@ -86,7 +123,7 @@ class Collate:
             if path := self._changed(alone, self._run(records), len(records)):
                 changes += 1
                 if changes >= _RUNS // 3:
-                    raise _refusal(path)
+                    raise _refusal(self._name, path)
             elif run >= 8 and not changes:
                 return
 
@@ -113,19 +150,23 @@ class Collate:
                     changed.append(path)
                     break
         if len(changed) >= _PAIRED_RUNS // 3:
-            raise _refusal(changed[0])
+            raise _refusal(self._name, changed[0])
 
 
-def _refusal(path: str) -> ValueError:
+def _refusal(name: str, path: str) -> ValueError:
     return ValueError(
-        f"the loader's collate_fn lets one record change another's row of {path}, so no bound "
+        f"the loader's {name} lets one record change another's row of {path}, so no bound "
         "would hold. Prepare each record by itself, in the data set, and only stack or pad on the "
         "right in the collator. For a tokenizer, set padding_side='right'."
     )
 
 
 def _tensors(batch: Any) -> Tensors:
-    return {path: leaf for path, leaf in leaves(batch) if isinstance(leaf, Tensor)}
+    return {
+        path: leaf if isinstance(leaf, Tensor) else torch.tensor(float(leaf), dtype=torch.float64)
+        for path, leaf in leaves(batch)
+        if isinstance(leaf, Tensor | Real)
+    }
 
 
 def _size(record: Any) -> int:

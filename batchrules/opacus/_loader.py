@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from batchrules.opacus._collate import Collate
+from batchrules.opacus._collate import BatchedReading, Collate
 from batchrules.opacus._draws import Draws
 from batchrules.opacus._samplers import FixedBatches, PoissonBatches, Shuffled
 from batchrules.opacus._secret import ReadInSecret, Secret, unwrapped
@@ -207,7 +207,8 @@ def _rebuilt(
     if isinstance(dataset, data.IterableDataset):
         options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     else:
-        dataset = ReadInSecret(dataset, secret)
+        collate = getattr(options["collate_fn"], "collate", loader.collate_fn)
+        dataset = ReadInSecret(dataset, secret, BatchedReading(dataset, collate))
         own = {"batch_size": None, "sampler": loader.sampler}  # The data set makes the batches.
         options |= own if batches is None else {"batch_sampler": batches}
     private = kind(dataset, **options)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -97,8 +97,8 @@ def fetched(dataset: Any, rows: list[Any]) -> list[Any]:
 class ReadInSecret(Dataset[Any]):
     """Stands for the user's data set, so that a loader that is built from ours reads it so too."""
 
-    def __init__(self, dataset: Any, secret: Secret) -> None:
-        vars(self).update(__wrapped__=dataset, _secret=secret)
+    def __init__(self, dataset: Any, secret: Secret, check: Callable[[list[Any]], None]) -> None:
+        vars(self).update(__wrapped__=dataset, _secret=secret, _check=check)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
@@ -109,6 +109,7 @@ class ReadInSecret(Dataset[Any]):
 
     def __getitems__(self, rows: list[Any]) -> list[Any]:
         with self._secret.drawing():
+            self._check(rows)
             return fetched(self.__wrapped__, rows) if len(rows) else []
 
     def __getattr__(self, name: str) -> Any:

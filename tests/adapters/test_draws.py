@@ -10,7 +10,7 @@ from private import QUIET, private, total
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 memory = pytest.importorskip("opacus.utils.batch_memory_manager")
 pytestmark = QUIET
@@ -93,6 +93,8 @@ MIXING = {
     "cutting": lambda rows: torch.stack([row[: min(map(len, rows))] for row in rows]),
     "arrays": lambda rows: (x := on_the_right(rows).numpy()) - x.mean(0),
     "mixup": mixup,
+    "a count for all": lambda rows: (on_the_right(rows), sum(map(len, rows))),
+    "a mean for all": lambda rows: (x := on_the_right(rows), x.mean()),
     "noise and centring": lambda rows: (x := on_the_right(rows)) - x.mean(0) + torch.randn_like(x),
 }
 SOUND = {
@@ -102,6 +104,7 @@ SOUND = {
     "rare masks": lambda rows: (x := on_the_right(rows)) * (torch.rand_like(x) > 0.02),
     "flips": lambda rows: on_the_right([row * random.choice([1, -1]) for row in rows]),
     "in place": lambda rows: on_the_right([row.add_(1) for row in rows]),
+    "sizes": lambda rows: (x := on_the_right(rows), *x.shape, random.random(), 0.5, "text"),
     "lengths": lambda rows: (on_the_right(rows), [len(row) for row in rows]),
 }
 
@@ -117,6 +120,20 @@ def test_a_collator_that_mixes_records_is_refused(name):
 def test_a_collator_that_keeps_records_apart_passes(name):
     loader = private(counter(), DataLoader(ragged(), 8, collate_fn=SOUND[name])).loader
     assert len([batch for _ in range(3) for batch in loader]) == 6
+
+
+@pytest.mark.parametrize("name", ["left padding", "centring", "right padding", "noise"])
+def test_a_data_set_that_reads_whole_batches_is_held_to_the_same_rule(name):
+    class Transformed(list):
+        def __getitems__(self, rows):
+            return list((MIXING | SOUND)[name]([self[row] for row in rows]))
+
+    loader = private(counter(), DataLoader(Subset(Transformed(ragged()), range(16)), 16)).loader
+    if name in SOUND:
+        assert next(iter(loader)).shape == (16, 7)
+    else:
+        with pytest.raises(ValueError, match="data set or collate_fn lets one record"):
+            next(iter(loader))
 
 
 def numbers():
