@@ -106,6 +106,8 @@ class _Split:
 
 def _take(value: Any, dim: Any, rows: Rows) -> Any:
     """A copy of these rows of a tensor, or of a TensorDict, which vmap also maps as a whole."""
+    if tensor_dicts.is_unbatched(value) and value.batch_size:
+        return tensor_dicts.resized(value, dim, len(rows))
     places = torch.tensor(rows, device=value.device or "cpu")
     if isinstance(value, Tensor):
         return value.index_select(dim, places)

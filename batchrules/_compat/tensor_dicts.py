@@ -19,8 +19,21 @@ def is_collection(value: Any) -> bool:
 
 
 def is_unbatched(value: Any) -> bool:
-    """Whether its owner has declared that all samples share it."""
+    """As an entry, all samples share it. Arithmetic passes the class on to tensors with rows."""
     return isinstance(value, getattr(sys.modules.get("tensordict"), "UnbatchedTensor", ()))
+
+
+def is_shared_value(collection: Any) -> bool:
+    """Whether it is one Python object that stands for every row."""
+    return isinstance(collection, sys.modules["tensordict"].NonTensorDataBase)
+
+
+def resized(unbatched: Any, dim: int, rows: int) -> Any:
+    """The same shared tensor, as an entry of a batch that has so many rows along `dim`."""
+    result, size = unbatched.copy(), list(unbatched.batch_size)
+    size[dim] = rows
+    result.batch_size = size
+    return result
 
 
 def opened(value: Any) -> tuple[Mapping[Any, Any], Assemble]:
@@ -41,7 +54,10 @@ def opened(value: Any) -> tuple[Mapping[Any, Any], Assemble]:
         raise ValueError("is a lazy stack whose members differ in their keys or shapes. Pad them.")
     kind = type(value) if isinstance(value, library.TensorDict) else library.TensorDict
     options = {"device": value.device, "names": value.names if any(value.names) else None}
-    return dict(value.items()), lambda new, rows: kind._new_unsafe(new, size(rows), **options)
+    entries = dict(value.items())
+    shared = {key: entry for key, entry in entries.items() if is_unbatched(entry)}
+    own = {key: None if key in shared else entry for key, entry in entries.items()}
+    return own, lambda new, rows: kind._new_unsafe(new | shared, size(rows), **options)
 
 
 def _common(rows: list[Any]) -> Any:

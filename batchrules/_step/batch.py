@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from batchrules._compat import tensor_dicts
 from batchrules._step import containers
 
 Rows = range | list[int]
@@ -82,7 +81,7 @@ class Batch:
 
     def _scan(self, value: Any, path: str, beside: bool = False) -> _Rebuild:
         """A value that lies `beside` a container's entries may refer to them, but adds no rows."""
-        if isinstance(value, Tensor) and not tensor_dicts.is_unbatched(value):
+        if isinstance(value, Tensor):
             if not beside:
                 self._indices[id(value)] = len(self.tensors)
                 self.tensors.append(value.clone() if value.is_inference() else value)

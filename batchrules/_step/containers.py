@@ -41,6 +41,8 @@ def opened(value: Any) -> Opened | None:
         return Opened(dict(enumerate(value)), lambda entries, *_: type(value)(entries.values()))
     if tensor_dicts.is_collection(value):
         own, assemble = tensor_dicts.opened(value)
+        if tensor_dicts.is_shared_value(value) and has_arrays(own):  # These have no rows to take.
+            return Opened({}, lambda _, attributes, rows: assemble(attributes, rows), own)
         return Opened(own, lambda entries, _, rows: assemble(entries, rows))
     if isinstance(value, MutableMapping):
         return _by_copy(value, value, type(value).__setitem__, _attributes(value))
@@ -67,7 +69,7 @@ def is_plain(value: Any) -> bool:
         return not (value.__closure__ or has_arrays((value.__defaults__, value.__kwdefaults__)))
     if inspect.isbuiltin(value):
         return value.__self__ is None or inspect.ismodule(value.__self__)
-    if isinstance(value, _PLAIN) or tensor_dicts.is_unbatched(value):
+    if isinstance(value, _PLAIN):
         return True
     return getattr(value, "shape", None) == () and not tensor_dicts.is_collection(value)
 
@@ -96,7 +98,8 @@ def _by_copy(
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    kind: type = type(value)
+    slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
     state = slots | getattr(value, "__dict__", {})
     return {name: each for name, each in state.items() if each is not value}
 

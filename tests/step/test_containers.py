@@ -9,6 +9,7 @@ import torch
 from per_sample import assert_same, loop_gradients, output_loss
 from reductions import clipped_sum
 from tensordict import (
+    NonTensorData,
     NonTensorStack,
     TensorClass,
     TensorDict,
@@ -106,6 +107,10 @@ CONTAINERS = {
         lambda it: it["x"],
     ),
     "unbatched entry": (unbatched_scale, lambda it: it["x"] * it["scale"]),
+    "product with an unbatched entry": (
+        lambda x: [x / 2 * unbatched_scale(x)["scale"]],
+        lambda it: it[0],
+    ),
     "shared text": (lambda x: dict_of(x, mode="x"), lambda it: it[it["mode"]]),
     "no batch size": (lambda x: TensorDict(x=x), lambda it: it["x"]),
     "named dims": (
@@ -135,6 +140,7 @@ def test_a_sample_gets_its_own_rows(name):
 
 REFUSED = {
     "texts": lambda x: dict_of(x, texts=NonTensorStack(*"abcd")),
+    "tensor as a Python object": lambda x: dict_of(x, all=NonTensorData(x + 1, batch_size=[4])),
     "ragged stack": lambda x: lazy_stack([TensorDict(x=x[0, :n]) for n in (2, 3)]),
     "stack with other keys": lambda x: lazy_stack([TensorDict(x=x), TensorDict(x=x, y=x)]),
     "tensor in a slot": lambda x: Store(x + 1, x=x),
@@ -148,6 +154,13 @@ def test_what_has_no_rows_to_take_is_refused(name):
     clipped = clipped_grad(nn.Linear(4, 3), lambda model, _: model.bias.sum(), 1.0)
     with pytest.raises(ValueError, match=r"clipped_grad: args\[0\].*(Pad them|capture it)"):
         clipped(REFUSED[name](torch.randn(4, 4)))
+
+
+def test_a_tensor_that_is_held_as_a_python_object_is_shared():
+    model, x, scale = nn.Linear(4, 3), torch.randn(4, 4), torch.arange(4.0)
+    batch = dict_of(x, scale=NonTensorData(scale, batch_size=[4]))
+    found = per_sample_grad(model, lambda m, rows: output_loss(m, rows["x"] * rows["scale"]))(batch)
+    assert_same(found, loop_gradients(model, output_loss, x * scale))
 
 
 def test_under_a_bound_an_attribute_that_may_hold_anything_is_withheld():
@@ -172,6 +185,15 @@ def test_split_by_value_takes_and_returns_collections(pack):
     x = torch.tensor([1.0, -2.0, 3.0, -4.0])
     with split_by_value():
         assert torch.equal(torch.vmap(absolute)(pack(x))["y"], x.abs())
+
+
+def test_split_by_value_leaves_an_unbatched_tensor_whole():
+    x = torch.tensor([[1.0] * 4, [-2.0] * 4, [3.0] * 4, [-4.0] * 4])
+    batch = unbatched_scale(x)
+    mean = lambda scale: scale.sum().item() / 4
+    scaled = lambda row, scale: row["x"] * (mean(row["scale"]) if row["x"][0] > 0 else -mean(scale))
+    with split_by_value():
+        assert torch.equal(torch.vmap(scaled)(batch, batch["scale"]), x.abs())
 
 
 def test_split_by_value_writes_to_a_tensordict_that_is_mapped_along_its_second_dim():
