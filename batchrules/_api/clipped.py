@@ -13,7 +13,12 @@ from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
 from batchrules._api.runner import Call, Runner, check_chunk_size, chunks
 from batchrules._compat import _torch
 from batchrules._isolation.model import Model
+from batchrules._isolation.random_state import TorchRandomState
 from batchrules._reductions import gradient
+from batchrules._reductions.clipped_sum import Totals
+from batchrules._reductions.clipping import Bound
+from batchrules._reductions.doubts import AtOnce, AtTheEnd, Pace
+from batchrules._reductions.gradient import Layout
 
 _NAME = "clipped_grad"
 
@@ -102,6 +107,7 @@ class ClippedGrad:
     ) -> None:
         self._runner, self._normalize, self._has_aux = runner, normalize, has_aux
         self._chunk_size, self._group_by = chunk_size, group_by
+        self._pace = Pace()
 
     @property
     def max_norm(self) -> MaxNorm:
@@ -120,11 +126,8 @@ class ClippedGrad:
                 with self._runner.call(args, kwargs) as call:
                     model, size = call.problem.model, call.problem.batch.size
                     owners, limits = bounds.groups_of(self._max_norm, model)
-                    normalize = self._normalize * self.loss_scale
                     groups = None if self._group_by is None else _groups(ids, self._group_by, size)
-                    sizes = size, size if groups is None else len(groups)
-                    clipper = Clipper(model.parameters, *sizes, owners, limits, normalize, totals)
-                    self._run(call, clipper, groups)
+                    clipper = self._clipped(call, groups, owners, limits, totals)
                 empty = clipper.layouts[0].zeros(0)
                 aux = self._runner.empty_aux(args, kwargs) if self._has_aux and not size else None
                 norms = clipper.norms.first(empty).to(gradient.widest(clipper.layouts))
@@ -147,12 +150,38 @@ class ClippedGrad:
             )
         return None if group_by is None else kwargs.pop(group_by)
 
-    def _run(self, call: Call, clipper: Clipper, groups: dict[int, list[int]] | None) -> None:
-        size = call.problem.batch.size
-        if groups is not None:
-            return _run_groups(call, clipper, list(groups.values()), self._chunk_size or size)
-        for chunk in chunks(size, self._chunk_size):
-            call.run(chunk, clipper)
+    def _clipped(
+        self,
+        call: Call,
+        groups: dict[int, list[int]] | None,
+        owners: list[int],
+        limits: list[float],
+        totals: Totals,
+    ) -> Clipper:
+        """Runs the batch. On a device it waits once, at the end, unless samples were in doubt."""
+        parameters, size = call.problem.model.parameters, call.problem.batch.size
+        normalize, first = self._normalize * self.loss_scale, Layout.of(parameters[0])
+        bound = Bound.of_limits(tuple(limits), normalize, first.device, first.wide)
+
+        def run(looks: AtOnce) -> Clipper:
+            count = size if groups is None else len(groups)
+            clipper = Clipper(parameters, size, count, owners, bound, totals, looks)
+            if groups is not None:
+                _run_groups(call, clipper, list(groups.values()), self._chunk_size or size)
+            for chunk in chunks(size, self._chunk_size) if groups is None else ():
+                call.run(chunk, clipper)
+            return clipper
+
+        if self._pace.may_look_late and call.can_repeat and first.device.type != "cpu":
+            noise, clipper = TorchRandomState(), run(late := AtTheEnd())
+            if not self._pace.note(late):
+                return clipper
+            del clipper
+            totals.clear()
+            noise.rewind()
+        clipper = run(looks := AtOnce())
+        self._pace.note(looks)
+        return clipper
 
 
 def clipped_grad(

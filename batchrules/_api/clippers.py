@@ -9,7 +9,10 @@ from torch import Tensor
 from batchrules._api.gathered import Gathered
 from batchrules._api.outputs import Columns, Outputs
 from batchrules._reductions import arithmetic, assembly, clipping, linear
+from batchrules._reductions.bundles import Key
 from batchrules._reductions.clipped_sum import ClippedSum, Totals
+from batchrules._reductions.clipping import Bound
+from batchrules._reductions.doubts import AtOnce
 from batchrules._reductions.gradient import Gradient
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Consumer, Outlook, Transaction
@@ -27,12 +30,12 @@ class Clipper(Consumer):
         size: int,
         count: int,
         owners: list[int],
-        limits: list[float],
-        normalize: float,
+        bound: Bound,
         totals: Totals,
+        looks: AtOnce,
     ) -> None:
         super().__init__(parameters)
-        self.sum = ClippedSum(self.layouts, owners, limits, normalize, totals)
+        self.sum = ClippedSum(self.layouts, owners, bound, totals, looks)
         self.norms, self.outputs = Columns(count), Outputs(size)
 
     def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
@@ -43,10 +46,10 @@ class _Samples(Stream):
     def __init__(self, clipper: Clipper, rows: Rows, outlook: Outlook) -> None:
         super().__init__(clipper, rows, outlook)
         self._clipper, self._inner = clipper, clipper.sum.begin(outlook.narrow, outlook.avoidable)
-        self.passes = self._inner.passes
+        self.passes, self.takes_bundles = self._inner.passes, self._inner.takes_bundles
 
-    def take(self, number: int, gradient: Gradient) -> None:
-        self._inner.take(number, gradient)
+    def take(self, key: Key, gradient: Gradient) -> None:
+        self._inner.take(key, gradient)
 
     def conclude(self, losses: Tensor, aux: Any) -> None:
         self._clipper.outputs.note(self.rows, losses, aux)

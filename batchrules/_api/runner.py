@@ -39,9 +39,10 @@ class Call:
         self._job, self.problem = job, job.problem
 
     @property
-    def is_steady(self) -> bool:
-        """Whether an earlier call has made a plan, and checked it against ordinary autograd."""
-        return self._job.memory.is_steady
+    def can_repeat(self) -> bool:
+        """Whether rewinding PyTorch's default generators is enough to run it again."""
+        memory = self._job.memory
+        return memory.is_steady and not (memory.attempts.own_generator or shards.current())
 
     def run(self, rows: Rows, consumer: Consumer) -> None:
         """Hands the consumer the gradients of each of these rows, once."""

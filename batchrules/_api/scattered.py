@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from batchrules._reductions import clipping
+from batchrules._reductions.bundles import Bundle, Key
 from batchrules._reductions.clipped_sum import Totals
 from batchrules._reductions.clipping import Sums
 from batchrules._reductions.gradient import Layout
@@ -46,7 +48,12 @@ class _Sending(Sums):
     def __init__(self, shards: Shards, unsettled: set[object] | None = None) -> None:
         self._shards, self._unsettled, self.token = shards, unsettled, object()
 
-    def __setitem__(self, number: int, total: Tensor) -> None:
+    def __setitem__(self, number: Key, total: Tensor) -> None:
+        if isinstance(number, Bundle):
+            own = self._shards
+            layouts = {n: Layout.of(own.wholes.get(n, own.parameters[n])) for n in number.numbers}
+            members = number.members(total, layouts).items()
+            return clipping.add(self, {n: t.view(layouts[n].rows, -1).clone() for n, t in members})
         whole = self._shards.wholes.get(number)
         if whole is None or whole.dim() < 2:
             return super().__setitem__(number, total)

@@ -6,7 +6,7 @@ import importlib
 import operator
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -286,16 +286,6 @@ assign_data = vars(torch._C.TensorBase)["data"].__set__  # As a function mode se
 can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
 
 
-def version_witness(tensor: Tensor) -> Tensor:
-    """It shares the tensor's version, and does not keep its memory."""
-    # A dispatch mode must not take this for work on the tensor. Below one, views share no version.
-    views = torch._C.DispatchKey.ADInplaceOrView
-    with torch._C._DisableTorchDispatch(), torch._C._SetExcludeDispatchKeyGuard(views, False):
-        witness = tensor.detach()
-        witness.data = tensor.new_empty(0)
-    return witness
-
-
 def contents_follow_header() -> bool:
     """Whether a tensor's Python object starts with the pointer to the C++ one."""
     with without_function_modes():
@@ -330,11 +320,19 @@ def teach_higher_order_operators(key: str) -> None:
         each.fallthrough(parsed)
 
 
+def _is_traced() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may read this plain tensor: it has data, and no graph is being traced."""
-    keys = torch._C._TorchDispatchModeKey
-    traced = any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
-    return not (traced or tensor.is_meta or is_fake(tensor))
+    return not (_is_traced() or tensor.is_meta or is_fake(tensor))
+
+
+def untraced() -> Any:
+    """A tensor that is made in this block has data, and is a constant to a tracer."""
+    return _disable_current_modes() if _is_traced() else nullcontext()
 
 
 describe = _pytree.treespec_pprint

@@ -49,6 +49,7 @@ class Attempts:
         self._strict = strict
         self.plan = Plan()
         self.exhausted: Plan | None = None  # That of the last run, if no aid had helped.
+        self.own_generator = False  # Whether any run has drawn from one that it passed by name.
         self._kept: list[TensorWeakRef] = []  # Samples' tensors that a run has left behind.
 
     def once(
@@ -72,6 +73,7 @@ class Attempts:
                 snapshot.restore()
                 if (left := run.escapes.settle()) and problem.bounded:
                     self._kept = list(map(TensorWeakRef, left))
+            self.own_generator |= run.notes.own_generator
             begun = outcome.transaction if isinstance(outcome, Part) else None
             if not begun or begun.passes_done == begun.passes:
                 return Attempt(plan, branches, noise, outcome, run.notes)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchrules._compat import _torch
 from batchrules._reductions import precision
 
 _RUN = 1024  # The CPU sums squares one after another, so a long row is cut into runs.
@@ -41,8 +42,9 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Without waiting for the device."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    """Without waiting for the device. To a tracer, the result is a constant on that device."""
+    with _torch.untraced():
+        return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +106,7 @@ def weighted_product(
 ) -> Tensor:
     """The sum of weights[b] left[b]^T right[b]. Added to `total` in place, if there is one."""
     if weights is not None:
-        if left.dtype == torch.float16:  # Its range is too small for any weights.
+        if left.dtype == torch.float16 and precision.is_fused(left.device):
             left, right = left.float(), right.float()
         if has_kernels(left):
             result = left.new_empty(left.shape[2], right.shape[2]) if total is None else total
@@ -112,10 +114,16 @@ def weighted_product(
                 result, left, right, weights, total is not None
             )
             return result
-        scaled = lambda factor: factor * cast(weights, factor.dtype)[:, None, None]
-        narrower = left.shape[2] < right.shape[2]
-        left, right = (scaled(left), right) if narrower else (left, scaled(right))
+        left, right = scaled_factors(left, right, weights.view(-1, 1, 1))
     return add_product(total, left.flatten(0, 1).T, right.flatten(0, 1))
+
+
+def scaled_factors(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The narrower one is multiplied by weights [B, 1, 1]."""
+    if left.dtype == torch.float16:  # Its range is too small for any weights.
+        left, right = left.float(), right.float()
+    weights = cast(weights, left.dtype)
+    return (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
 
 
 def weighted_rows(rows: Tensor, weights: Tensor) -> Tensor:

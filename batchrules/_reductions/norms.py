@@ -1,19 +1,21 @@
 """Squared norms, each with a margin for its rounding.
 
 Where tokens cancel, a squared norm from the factors is a small difference of large terms, and can
-come out as anything, zero too. The errors of unlike pairs of tokens are independent, so they follow
-the terms' absolute sum. A little is added for errors that all lean one way, which follow the reach.
-And the squares of one factor may underflow while the other is huge, so the margin covers that too.
+come out as anything, zero too. docs/contributing/margin.md derives the margin that covers this.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, linear, precision, token_products
+from batchrules._reductions import arithmetic, bundles, linear, precision, token_products
+from batchrules._reductions.bundles import Key
+from batchrules._reductions.doubts import AtOnce
 from batchrules._reductions.gradient import Gradient, Layout, is_shared, widest
 from batchrules._reductions.terms import Lookup, Outer
 from batchrules._reductions.token_products import DIAGONAL, SUMS, VALUE, Bunch
@@ -23,85 +25,126 @@ NEGLIGIBLE = 1e-10  # A smaller norm need be exact only to a share of this, so t
 _DOUBT, _COARSE_DOUBT = 4e-3, 1.4e-2
 _BLUR = 0.025**2  # Or if rounding each element of a factor may change its gradient by this share.
 
-Group = Mapping[int, Gradient]  # Parameters that have one norm, by their numbers.
+Group = Mapping[Any, Gradient]  # Parameters that have one norm, by their keys.
+
+
+class _Part(NamedTuple):
+    """One part of a group's square. The first five fields weigh its five sums in the margin."""
+
+    value: float = 0
+    absolute: float = 0
+    reach: float = 0
+    diagonal: float = 0
+    energy: float = 0
+    floor: float = 0  # It is added to the margin, for what may underflow.
+    blur: float = 0  # The squared share by which an element of a factor is rounded.
+    stays: bool = True  # Whether it is left as it is when the blocks are scaled.
+    group: int = 0
+
+
+class _Table(NamedTuple):
+    """The fields of N parts, on the device."""
+
+    weights: Tensor  # [5, N, 1]
+    floors: Tensor  # [G, 1]
+    blurs: Tensor  # [N, 1]
+    stays: Tensor  # [N, 1]
+
+
+@functools.lru_cache(maxsize=256)
+def _table(parts: tuple[_Part, ...], count: int, device: torch.device, dtype: Any) -> _Table:
+    floors = [0.0] * count
+    for part in parts:
+        floors[part.group] += part.floor
+    columns = (
+        tuple(tuple((part[i],) for part in parts) for i in SUMS),
+        tuple((floor,) for floor in floors),
+        tuple((part.blur,) for part in parts),
+        tuple((part.stays,) for part in parts),
+    )
+    return _Table(*(arithmetic.constant(column, device, dtype) for column in columns))
 
 
 class Squares:
     """The squared norms of G groups. `values`, `margins` and all results are [G, B]."""
 
-    def __init__(self, groups: Sequence[Group], scaled: bool = False) -> None:
+    def __init__(
+        self, groups: Sequence[Group], scaled: bool = False, device: torch.device | None = None
+    ) -> None:
         """If `scaled`, the factors are about to be scaled, rounded and measured again."""
-        gradients = [each for group in groups for each in group.values()]
-        self._count, self._size = len(groups), gradients[0].size
-        self._dtype = widest([each.layout for each in gradients])
-        self._device, self._scaled = gradients[0].layout.device, scaled
-        self._rows: list[Tensor] = []  # Each [n, 5, B], for n parts of the squares.
-        self._owners: list[int] = []  # The group of each part.
-        self._weights: list[tuple[float, ...]] = []  # Of its sums in the margin, and three more.
+        key, first = next(iter(groups[0].items()))
+        self._count, self._size = len(groups), first.size // bundles.depth_of(key)
+        self._dtype = widest([each.layout for group in groups for each in group.values()])
+        self._device, self._scaled = device or first.layout.device, scaled
+        self._columns: list[Tensor] = []  # Each [5, n * B], for n parts.
+        self._parts: list[_Part] = []
         self._coarse, self._blurred = scaled, False
-        self.bunches: list[
-            tuple[Bunch, list[tuple[int, int, int]]]
-        ] = []  # Group, parameter, block.
+        # With each bunch, the group, the key and the place of each of its blocks.
+        self.bunches: list[tuple[Bunch, list[tuple[int, Key, int]]]] = []
         self._measure(groups)
 
-        self._sums = self._joined(self._rows)
-        constants = arithmetic.constant(tuple(self._weights), self._device, self._dtype)
-        self._constants = constants[:, :, None]
-        margins = self._sums.abs().mul_(self._constants[:, : len(SUMS)]).sum(1)
-        self._places = None if self._count == 1 else arithmetic.upload(self._owners, self._device)
-        self.values = self._by_group(self._sums[:, VALUE], self._places)
-        self.margins = self._by_group(margins.add_(self._constants[:, -3]), self._places)
+        self._sums = self._joined(self._columns, 1).view(len(SUMS), -1, self._size)
+        self._table = _table(tuple(self._parts), self._count, self._device, self._dtype)
+        self._places = self._upload([part.group for part in self._parts])
+        margins = self._sums.abs().mul_(self._table.weights).sum(0)
+        self.values = self._by_group(self._sums[VALUE], self._places)
+        self.margins = self._by_group(margins, self._places).add_(self._table.floors)
 
     def _measure(self, groups: Sequence[Group]) -> None:
         places, blocks = [], []
         for owner, group in enumerate(groups):
-            for number, gradient in group.items():
-                self._add_others(owner, gradient)
+            for key, gradient in group.items():
+                layout = gradient.layout
+                if not gradient.blocks or gradient.dense is not None or gradient.lookup:
+                    self._add_others(owner, gradient)
                 for i, block in enumerate(gradient.blocks):
-                    layout = gradient.layout
                     if self._scaled or not _has_kernel(layout, block):
-                        places.append((owner, number, i))
+                        places.append((owner, key, i))
                         blocks.append((layout, block))
                         continue
-                    sums = torch.ops.batchrules._outer_squares.default(*block.factors(layout.wide))
-                    self._rows.append(sums[None])
+                    factors = block.factors(layout.wide)
+                    self._columns.append(torch.ops.batchrules._outer_squares.default(*factors))
                     self._note_block(owner, layout, block)
         for numbers in token_products.bunches(blocks):
             bunch = Bunch([blocks[i] for i in numbers])
-            self._rows.append(bunch.sums)
+            self._columns.append(bunch.sums)
             for i in numbers:
                 self._note_block(places[i][0], *blocks[i])
             if self._scaled:
                 self.bunches.append((bunch, [places[i] for i in numbers]))
 
     def _note_block(self, owner: int, layout: Layout, block: Outer) -> None:
-        depth = block.end - block.first + layout.columns
-        self._note(
-            owner, layout, block.operand_dtype(layout.wide), depth, block.tokens, self._scaled
-        )
+        samples, tokens, rows = block.left.shape
+        dtype, depth = block.operand_dtype(layout.wide), rows + layout.columns
+        part = self._of_tokens(owner, layout, dtype, depth, tokens, self._scaled)
+        self._parts += [part] * (samples // self._size)
 
-    def _note(
+    def _of_tokens(
         self, owner: int, layout: Layout, dtype: torch.dtype, depth: int, tokens: int, scaled: bool
-    ) -> None:
+    ) -> _Part:
         """For the five sums of products of tokens."""
         floats = torch.finfo(layout.wide)
         rounding = precision.rounding(dtype, layout.device)
         self._coarse |= rounding > 0
         rounding *= scaled or dtype.itemsize > 2  # 16 bits are multiplied as they are.
         self._blurred |= rounding > 0
-        error = precision.summing_error(depth, dtype, layout.device)
-        hidden = floats.tiny * tokens * depth
-        self._owners.append(owner)
-        self._weights.append(
-            (0, error, 2 * floats.eps, 0, hidden, floats.tiny * tokens**2, rounding**2, not scaled)
+        return _Part(
+            absolute=precision.summing_error(depth, dtype, layout.device),
+            reach=2 * floats.eps,
+            energy=floats.tiny * tokens * depth,
+            floor=floats.tiny * tokens**2,
+            blur=rounding**2,
+            stays=not scaled,
+            group=owner,
         )
 
     def _add_others(self, owner: int, gradient: Gradient) -> None:
         layout, dense, lookup = gradient.layout, gradient.dense, gradient.lookup
         if experts := gradient.experts:  # They are scaled without rounding.
-            self._rows.append(experts.sums(layout.wide)[None])
+            self._columns.append(experts.sums(layout.wide))
             dtype, tokens = experts.operand_dtype(layout.wide), experts.tokens[2].shape[1]
-            return self._note(owner, layout, dtype, experts.depth, tokens, scaled=False)
+            self._parts.append(self._of_tokens(owner, layout, dtype, experts.depth, tokens, False))
+            return
         error = 0.0
         if gradient.deferred:  # Its tiles have all parts, and are summed as they are measured.
             dense = lookup = None
@@ -117,10 +160,9 @@ class Squares:
             error = 2 * precision.rounding(dense.dtype, layout.device)  # The sum rounds them.
         floor = torch.finfo(layout.wide).tiny * max(layout.rows * layout.columns, 1)
 
-        def add(values: Tensor, of_blocks: bool = False) -> None:
-            self._rows.append(values.expand(1, len(SUMS), self._size))
-            self._owners.append(owner)
-            self._weights.append((error, 0, 0, 0, 0, floor, 0, not of_blocks))
+        def add(values: Tensor, stays: bool = True) -> None:
+            self._columns.append(values.expand(len(SUMS), self._size))
+            self._parts.append(_Part(value=error, floor=floor, stays=stays, group=owner))
 
         if gradient.deferred:
             tiles = gradient.tiles(linear.tile_height(gradient))
@@ -131,35 +173,40 @@ class Squares:
             add(arithmetic.squared_norms(dense[:1] if is_shared(dense) else dense))
             if lookup:
                 add(_with_dense(replace(gradient, blocks=())))
-        for values in crossings(gradient):
-            add(values, of_blocks=True)
+        for values in crossings(gradient) if gradient.blocks else ():
+            add(values, stays=False)
         if dense is None and not gradient.is_factored:
             add(layout.zeros(1))
 
-    def _joined(self, rows: Sequence[Tensor]) -> Tensor:
-        alike = lambda row: row if row.device == self._device else row.to(self._device)
-        return arithmetic.cast(torch.cat(list(map(alike, rows))), self._dtype)
+    def _joined(self, columns: Sequence[Tensor], dim: int) -> Tensor:
+        device = self._device
+        alike = [each if each.device == device else each.to(device) for each in columns]
+        return arithmetic.cast(torch.cat(alike, dim), self._dtype)
+
+    def _upload(self, owners: Sequence[int]) -> Tensor | None:
+        if self._count == 1:
+            return None
+        return arithmetic.constant(tuple(owners), self._device, torch.int64)
 
     def _by_group(self, rows: Tensor, owners: Tensor | None) -> Tensor:
         if owners is None:
             return rows.sum(0, keepdim=True)
         return rows.new_zeros(self._count, self._size).index_add_(0, owners, rows)
 
-    def by_group(self, rows: Sequence[Tensor], owners: Sequence[int]) -> Tensor:
-        """The sums of rows, each [n, B], that belong to these groups."""
-        places = None if self._count == 1 else arithmetic.upload(owners, self._device)
-        return self._by_group(self._joined(rows), places)
+    def by_group(self, values: Sequence[Tensor], owners: Sequence[int]) -> Tensor:
+        """The sums of values, each [n * B], where every B of them belong to one of these groups."""
+        return self._by_group(self._joined(values, 0).view(-1, self._size), self._upload(owners))
 
     def without_blocks(self) -> Tensor:
         """The part of `values` that does not depend on any block."""
-        return self._by_group(self._sums[:, VALUE] * self._constants[:, -1], self._places)
+        return self._by_group(self._sums[VALUE] * self._table.stays, self._places)
 
     def doubts(self, negligible: float = NEGLIGIBLE, blur: Tensor | None = None) -> Tensor:
         """Where a square may be far off, or is not finite. `blur` is a further squared error."""
         values = self.values.clamp(min=negligible**2)
         sure = self.margins <= (_COARSE_DOUBT if self._coarse else _DOUBT) * values
         if self._blurred:
-            own = self._by_group(self._sums[:, DIAGONAL] * self._constants[:, -2], self._places)
+            own = self._by_group(self._sums[DIAGONAL] * self._table.blurs, self._places)
             sure &= (own if blur is None else own + blur) <= _BLUR * values
         return ~(sure & (values < math.inf))
 
@@ -192,7 +239,7 @@ def _across(block: Outer, lookup: Lookup, wide: torch.dtype) -> Tensor:
     return arithmetic.product(right, lookup.rows.mT).mul_(picked * inside[:, None]).sum((1, 2))
 
 
-def settle(one: Group) -> tuple[dict[int, Gradient], Tensor]:
+def settle(one: Group) -> tuple[dict[Any, Gradient], Tensor]:
     """One sample's gradients, formed wherever they can cancel, and their norm in float64.
 
     A sum gets these very numbers, so their own rounding does not matter. It stops at the first
@@ -205,7 +252,7 @@ def settle(one: Group) -> tuple[dict[int, Gradient], Tensor]:
             lefts = [b.left for b in gradient.blocks] + [t.tokens[0] for t in gradient.deferred]
             narrow = all(left.itemsize == 2 for left in lefts)
             formed = gradient.formed(None if narrow else torch.float64)
-            gradient = Gradient(layout, 1, arithmetic.cast(formed, layout.wide))
+            gradient = Gradient(layout, gradient.size, arithmetic.cast(formed, layout.wide))
         settled[number] = gradient
         numbers = gradient.lookup.rows if gradient.lookup else gradient.dense
         if numbers is not None:
@@ -216,16 +263,11 @@ def settle(one: Group) -> tuple[dict[int, Gradient], Tensor]:
     return settled, arithmetic.careful_norms(torch.stack([nothing, *parts]))
 
 
-def places_of(doubts: Tensor) -> list[list[int]]:
-    """The group and the sample of each. This is the one wait for the device."""
-    return [] if doubts.is_meta else doubts.cpu().nonzero().tolist()
-
-
-def norms(groups: Sequence[Group], upper: bool = False) -> Tensor:
+def norms(groups: Sequence[Group], upper: bool = False, looks: AtOnce | None = None) -> Tensor:
     """[G, B], with their margins if `upper`. They are float64 if any had to be settled."""
     found = Squares(groups)
     result = (found.values + found.margins if upper else found.values.clamp(min=0)).sqrt()
-    for owner, sample in places_of(found.doubts()):
+    for owner, sample in (looks or AtOnce()).places(found.doubts()):
         one = {i: each.of(slice(sample, sample + 1)) for i, each in groups[owner].items()}
         result = result.double()
         result[owner, sample] = settle(one)[1]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrules._reductions import arithmetic, assembly, linear, norms, repeats
+from batchrules._reductions.doubts import AtOnce
 from batchrules._reductions.gradient import Gradient, Layout
 from batchrules._reductions.terms import RIGHT, Lookup, Outer
 
@@ -69,7 +70,7 @@ def _cancel(gradients: dict[int, Gradient]) -> bool:
         for i, each in gradients.items()
         if any(b.tokens > 1 for b in each.blocks)
     }
-    return bool(several) and bool(norms.places_of(norms.Squares([several]).doubts()))
+    return bool(several) and bool(AtOnce().places(norms.Squares([several]).doubts()))
 
 
 def _crosses(a: Gradient, b: Gradient) -> bool:

@@ -5,19 +5,40 @@ than its own size. So the narrower factor is scaled and rounded first, and the n
 numbers is taken again. Only the narrow factor's products are repeated.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, norms, precision
+from batchrules._reductions import arithmetic, bundles, norms, precision
+from batchrules._reductions.bundles import Key
 from batchrules._reductions.gradient import Gradient
 from batchrules._reductions.terms import Outer
 from batchrules._reductions.token_products import wider_first
 
 SLACK = 1.25 * 2.0**-precision.BFLOAT16_BITS  # The room under a bound that the rounding may take.
 _HALF = torch.finfo(torch.float16)
+
+Groups = Sequence[dict[Key, Gradient]]
+
+
+def _tensors(groups: Groups) -> Iterator[Tensor]:
+    return (tensor for group in groups for each in group.values() for tensor in each.tensors())
+
+
+def has_narrow_operands(groups: Groups) -> bool:
+    return any(t.itemsize == 2 and precision.rounds(t.device, True) for t in _tensors(groups))
+
+
+def gain_for(limit: float) -> float:
+    """It raises a clipped gradient's norm to about 2, where float16 factors do not underflow.
+
+    It follows from the bound alone. Were it chosen from the batch, one sample could change how all
+    the others are rounded.
+    """
+    return 2.0 ** min(max(math.floor(1 - math.log2(limit)), 0), 15)
 
 
 def opened(gradient: Gradient) -> Gradient:
@@ -57,86 +78,99 @@ def rounded_down(scales: Tensor) -> Tensor:
 
 
 class Scaling:
-    """The gradients of `groups` are scaled in place: their blocks at once, the rest by `weights`.
+    """Scales the blocks of `groups` in place. The rest is left for the weighted sum.
 
     Attributes:
-        gain: A power of two by which all scales are raised, to keep float16 factors in range.
-        weights: [G, B], the scales times the gain. Blocks of a sample in doubt keep a weight of 1.
-        doubts: [G, B]
+        gain: That of the bound if there are float16 factors, and else None.
+        weights: [G, B], the scales times the gain.
     """
 
-    def __init__(
-        self,
-        groups: Sequence[dict[int, Gradient]],
-        found: norms.Squares,
-        scales: Tensor,
-        limits: Tensor,
-        negligible: float,
-    ) -> None:
-        self._groups, self._found = groups, found
-        tensors = (t for group in groups for each in group.values() for t in each.tensors())
-        self.gain, weights, blur = None, scales, None
-        if any(tensor.dtype == torch.float16 for tensor in tensors):
-            largest = scales.where(found.values > 0, 0).amax().clamp(min=2.0**-100)
-            self.gain = 0.5 / precision.truncated(largest, 1)
-            weights = (scales * self.gain).clamp(max=1)
-            blur = self._underflow() / weights.square()
-        self.doubts = found.doubts(negligible, blur)
-        if self.gain is not None:
-            self.doubts |= weights < _HALF.tiny
-        self.weights = weights.masked_fill(self.doubts, 1)
-        squares = found.without_blocks() + found.margins
-        if found.bunches:
-            squares += self._scale_blocks()
-        # Rounding is far within the slack, unless a sample was made to fit it.
-        self.doubts |= ~(squares.sqrt_().mul_(scales) <= limits)
+    def __init__(self, groups: Groups, found: norms.Squares, scales: Tensor, gain: Tensor) -> None:
+        self._groups, self._found, self._scales = groups, found, scales
+        in_half = any(tensor.dtype == torch.float16 for tensor in _tensors(groups))
+        self.gain, self.weights = (gain, scales * gain) if in_half else (None, scales)
+        self._owners = [
+            owner
+            for _, places in found.bunches
+            for owner, key, _ in places
+            for _ in range(bundles.depth_of(key))
+        ]
 
-    def _underflow(self) -> Tensor | float:
+    def doubts(self, negligible: float) -> Tensor:
+        """[G, B]: those of the norms, and the samples that float16 cannot hold once scaled."""
+        found, weights = self._found, self.weights
+        if self.gain is None:
+            return found.doubts(negligible)
+        outside = (weights < _HALF.tiny) | (weights > _HALF.max)
+        if not found.bunches:
+            return found.doubts(negligible) | outside
+        # No element of a narrow factor is larger than the root of that factor's energy.
+        energies = torch.cat([bunch.narrow_energies.to(weights) for bunch, _ in found.bunches])
+        own = weights[arithmetic.constant(tuple(self._owners), weights.device, torch.int64)]
+        overflows = (own > 1) & (energies.view_as(own).sqrt() * own > _HALF.max)
+        outside |= found.by_group([overflows.flatten()], self._owners) > 0
+        return found.doubts(negligible, self._underflow() / weights.square()) | outside
+
+    def _underflow(self) -> Tensor:
         """The squared error of each gradient if all of its narrow factors are subnormal."""
-        rows, owners = [], []
+        errors, size = [], self.weights.shape[1]
         for bunch, places in self._found.bunches:
-            blocks = [self._groups[owner][number].blocks[i] for owner, number, i in places]
-            widths = [[min(block.left.shape[2], block.right.shape[2])] for block in blocks]
-            energies = bunch.wide_energies
-            rows.append(energies * arithmetic.upload(widths, energies.device, energies.dtype))
-            owners += [place[0] for place in places]
-        return self._found.by_group(rows, owners) * (_HALF.tiny * _HALF.eps / 2) ** 2 if rows else 0
+            widths = []
+            for owner, key, i in places:
+                block = self._groups[owner][key].blocks[i]
+                width = min(block.left.shape[2], block.right.shape[2])
+                widths += [(width,)] * bundles.depth_of(key)
+            energies = bunch.wide_energies.view(-1, size)
+            table = arithmetic.constant(tuple(widths), energies.device, energies.dtype)
+            errors.append((energies * table).flatten())
+        return self._found.by_group(errors, self._owners) * (_HALF.tiny * _HALF.eps / 2) ** 2
 
-    def _scale_blocks(self) -> Tensor:
+    def apply(self, weights: Tensor, limits: Tensor) -> Tensor:
+        """Returns [G, B]: the samples that are over their limit once they are rounded.
+
+        Rounding is far within the slack, unless a sample was made to fit it.
+        """
+        squares = self._found.without_blocks() + self._found.margins
+        if self._found.bunches:
+            squares += self._scale_blocks(weights)
+        return ~(squares.sqrt_().mul_(self._scales) <= limits)
+
+    def _scale_blocks(self, weights: Tensor) -> Tensor:
         """Returns their part of the squared norms, as if they had not been scaled."""
         found, copies = self._found, {}
 
-        def scale(owner: int, number: int, i: int) -> Tensor:
-            gradient = self._groups[owner][number]
+        def scale(owner: int, key: Key, i: int) -> Tensor:
+            gradient, depth = self._groups[owner][key], bundles.depth_of(key)
             block = gradient.blocks[i]
             narrow = wider_first(*block.factors(block.left.dtype))[1]
             if (kind := (narrow.device, narrow.dtype)) not in copies:
-                copies[kind] = self.weights.to(*kind)[:, :, None, None]
-            narrow = torch.mul(narrow, copies[kind][owner], out=_contiguous_like(narrow))
-            narrow = _as_operand(narrow)
+                copies[kind] = weights.to(*kind)[:, :, None, None]
+            own = copies[kind][owner] if depth == 1 else copies[kind][owner].repeat(depth, 1, 1)
+            narrow = _as_operand(torch.mul(narrow, own, out=_contiguous_like(narrow)))
             blocks = list(gradient.blocks)
             blocks[i] = _with_factor(block, narrow, is_wide=False)
-            self._groups[owner][number] = replace(gradient, blocks=blocks)
+            self._groups[owner][key] = replace(gradient, blocks=blocks)
             return narrow
 
-        rows, owners = [], []
-        for bunch, places in found.bunches:
-            rows.append(bunch.values_with(lambda i, places=places: scale(*places[i])))  # type: ignore[misc]
-            owners += [place[0] for place in places]
-        squares = found.by_group(rows, owners) / self.weights
+        values = [
+            bunch.values_with(lambda i, places=places: scale(*places[i]))  # type: ignore[misc]
+            for bunch, places in found.bunches
+        ]
+        squares = found.by_group(values, self._owners) / weights
         crossings = [
-            (values[None], owner)
+            (values, owner)
             for owner, group in enumerate(self._groups)
             for gradient in group.values()
             for values in norms.crossings(gradient)
         ]
         if crossings:
             squares += found.by_group(*zip(*crossings))
-        return squares / self.weights
+        return squares / weights
 
-    def unscaled(self, one: Gradient, weight: float) -> Gradient:
-        """One sample's gradient, whose blocks have that weight."""
-        if weight == 1:
-            return one
-        pairs = [(block.first, *block.factors(one.layout.wide)) for block in one.blocks]
-        return replace(one, blocks=[Outer(first, a / weight, b) for first, a, b in pairs])
+
+def unscaled(one: Gradient, weight: float) -> Gradient:
+    """One sample's gradient, whose blocks have been scaled by that weight."""
+    if weight == 1:
+        return one
+    pairs = [(block.first, *block.factors(one.layout.wide)) for block in one.blocks]
+    return replace(one, blocks=[Outer(first, a / weight, b) for first, a, b in pairs])

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._compat import _torch
 from batchrules._reductions import arithmetic, precision
 from batchrules._reductions.deferred import Deferred
 
@@ -68,8 +69,9 @@ class Patches:
 @functools.lru_cache(maxsize=256)
 def _sources(plane: torch.Size, *window: tuple[int, ...]) -> Tensor:
     """[places, filter]: where each tap reads in a plane, or -1 in the padding."""
-    numbers = torch.arange(1, plane.numel() + 1, device="cpu").view(1, 1, 1, *plane)
-    return Patches(numbers, *window).to(torch.int64)[0].contiguous() - 1
+    with _torch.untraced():
+        numbers = torch.arange(1, plane.numel() + 1, device="cpu").view(1, 1, 1, *plane)
+        return Patches(numbers, *window).to(torch.int64)[0].contiguous() - 1
 
 
 @dataclass(frozen=True)

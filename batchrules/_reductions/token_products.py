@@ -27,18 +27,25 @@ def wider_first(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def bunches(blocks: Sequence[tuple[Layout, Outer]]) -> Iterator[list[int]]:
-    """The numbers of blocks whose products stack, so that each step is one launch for all."""
-    alike: dict[object, list[int]] = {}
+    """The numbers of blocks whose products can be joined, so that each step is one launch."""
+    waiting: dict[object, tuple[list[int], int]] = {}
     for i, (layout, block) in enumerate(blocks):
-        alike.setdefault((layout.wide, layout.device, block.tokens), []).append(i)
-    for numbers in alike.values():
-        layout, block = blocks[numbers[0]]
-        step = max(1, arithmetic.tile_size(layout.device) // (len(block.left) * block.tokens**2))
-        yield from (numbers[start : start + step] for start in range(0, len(numbers), step))
+        rows, tokens, _ = block.left.shape
+        kind = layout.wide, layout.device, tokens
+        numbers, filled = waiting.get(kind) or ([], 0)
+        if numbers and filled + rows * tokens**2 > arithmetic.tile_size(layout.device):
+            yield numbers
+            numbers, filled = [], 0
+        numbers.append(i)
+        waiting[kind] = numbers, filled + rows * tokens**2
+    yield from (numbers for numbers, _ in waiting.values())
 
 
 class Bunch:
-    """It keeps the products of the wider factors, for a second measure with other narrow ones."""
+    """It keeps the products of the wider factors, for a second measure with other narrow ones.
+
+    Its results have a column for each sample of the first block, then of the second: N in all.
+    """
 
     def __init__(self, blocks: Sequence[tuple[Layout, Outer]]) -> None:
         self._wides, narrows = [], []  # Each [B, T, T].
@@ -46,34 +53,41 @@ class Bunch:
             wide, narrow = wider_first(*block.operands(layout.wide))
             self._wides.append(_products(wide))
             narrows.append(_products(narrow))
-        energies = lambda products: torch.stack(list(map(_diagonals, products))).sum(2)
-        self.wide_energies = energies(self._wides)  # [n, B]
-        both = energies(narrows).add_(self.wide_energies)
-        terms = self._terms(narrows)
-        diagonals = _diagonals(terms)
-        sums = [
-            terms.sum((2, 3)),
-            torch.linalg.vector_norm(terms, 1, (2, 3)),
-            diagonals.sqrt().sum(2).square_(),
-            diagonals.sum(2),
-            both,
-        ]
-        self.sums = torch.stack(sums, 1)  # [n, 5, B]
+        self.wide_energies, self.narrow_energies = _energies(self._wides), _energies(narrows)
+        energies = self.wide_energies + self.narrow_energies
+        if narrows[0].shape[1] == 1:  # One token has one term, and that is not negative.
+            sums = [self.wide_energies * self.narrow_energies] * 4
+        else:
+            terms = self._terms(narrows)
+            diagonals = terms.diagonal(0, 1, 2)
+            sums = [
+                terms.sum((1, 2)),
+                torch.linalg.vector_norm(terms, 1, (1, 2)),
+                diagonals.sqrt().sum(1).square_(),
+                diagonals.sum(1),
+            ]
+        self.sums = torch.stack([*sums, energies])  # [5, N]
 
     def values_with(self, narrow_of: Callable[[int], Tensor]) -> Tensor:
-        """[n, B], once. Each narrow factor is asked for in turn, by its place in the bunch."""
+        """[N], once. Each narrow factor is asked for in turn, by its place in the bunch."""
         terms = self._terms([_products(narrow_of(i)) for i in range(len(self._wides))])
         self._wides = []
-        return terms.sum((2, 3))
+        return terms.sum((1, 2))
 
     def _terms(self, narrows: list[Tensor]) -> Tensor:
         torch._foreach_mul_(narrows, self._wides)
-        return torch.stack(narrows) if len(narrows) > 1 else narrows[0][None]
+        return _joined(narrows)
 
 
 def _products(factor: Tensor) -> Tensor:
     return arithmetic.product(factor, factor.mT)
 
 
-def _diagonals(products: Tensor) -> Tensor:
-    return products.diagonal(0, -2, -1)
+def _energies(products: list[Tensor]) -> Tensor:
+    if products[0].shape[1] == 1:
+        return torch.cat(products).view(-1)
+    return _joined([each.diagonal(0, 1, 2) for each in products]).sum(1)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

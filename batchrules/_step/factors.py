@@ -4,7 +4,7 @@ Each tensor arrives with the samples first, or with a first dimension of 1 if th
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._compat import _torch
-from batchrules._isolation.model import Model
 from batchrules._loader import library
 from batchrules._reductions.experts import Experts
 from batchrules._reductions.gradient import Layout, is_shared
@@ -25,21 +24,23 @@ _MEAN, _MAX = 1, 2  # The modes of a bag.
 _local = threading.local()
 
 
-def divert(loss: Tensor, model: Model, size: int, narrow: bool) -> tuple[Outlook, bool]:
+def divert(
+    loss: Tensor, parameters: Sequence[Tensor], frozen: Collection[Tensor], size: int, narrow: bool
+) -> tuple[Outlook, bool]:
     """Before the last backward pass alone, so that one inside the loss gets whole gradients.
 
     Also tells whether some parameter has other uses beside one that gives factors.
     """
     with _torch.without_function_modes():
-        mixed, tokens = torch.ops.batchrules._factor.default(loss, model.parameters)
-        weights = [*model.parameters, *model.frozen.values()] if any(tokens) else []
+        mixed, tokens = torch.ops.batchrules._factor.default(loss, parameters)
+        weights = [*parameters, *frozen] if any(tokens) else []
         layouts = list(map(Layout.of, weights))
     # An adapter of low rank is a small part of its layer, and never worth a second pass.
     width = max((min(each.rows, each.columns) for each in layouts), default=0)
     avoidable = {}
     for i, (count, layout) in enumerate(zip(tokens, layouts)):
         rows, columns = layout.rows, layout.columns
-        if count and not (model.frozen and 2 * min(rows, columns) <= width):
+        if count and not (frozen and 2 * min(rows, columns) <= width):
             held = size * min(count * (rows + columns), rows * columns)
             avoidable[i] = held * (2 if narrow else layout.wide.itemsize)
     return Outlook(narrow, avoidable), mixed
@@ -53,15 +54,28 @@ class Receiver(Protocol):
     def finish(self, number: int, dense: Tensor | None) -> None: ...
 
 
+class Overwritten(RuntimeError):
+    """The backward pass has written to a factor after handing it over."""
+
+
 @contextmanager
-def sent_to(stream: Receiver, copied: bool) -> Iterator[None]:
-    """For this thread's backward pass. Factors are `copied` if that overwrites them later."""
-    before = getattr(_local, "run", None)
+def sent_to(stream: Receiver, copied: bool, size: int = 0, tile: int = 0) -> Iterator[None]:
+    """For this thread's backward pass. Factors are `copied` if that overwrites them later.
+
+    A stream of `size` samples that takes bundles gives the `tile` of its device. The outbox then
+    holds back tensors that are much smaller than that.
+    """
+    before, handle = getattr(_local, "run", None), library.load()
+    handle.batchrules_outbox_begin(size, 0 if copied else tile // 8, 2 * tile)
     try:
         _local.run = stream, copied
         yield
+        with _torch.without_function_modes():
+            torch.ops.batchrules._flush_outbox.default()
     finally:
-        _local.run = before
+        _local.run, overwritten = before, handle.batchrules_outbox_end()
+    if overwritten and not copied:
+        raise Overwritten("the backward pass overwrites a layer's input or gradient")
 
 
 def _finished(parameter: int, dense: Tensor | None) -> None:
@@ -69,19 +83,29 @@ def _finished(parameter: int, dense: Tensor | None) -> None:
         _local.run[0].finish(parameter, dense)
 
 
-library.define("_finished(int parameter, Tensor? dense) -> ()", _finished)
+def _pack(parameters: list[int], rows: Tensor) -> None:
+    with _torch.without_function_modes():
+        _local.run[0].finish_pack(parameters, rows)
+
+
+# A tracer is to see what these do, and so they are defined for the key "Python" too.
+library.define("_finished(int parameter, Tensor? dense) -> ()", _finished, "Python")
+library.define("_pack(int[] parameters, Tensor rows) -> ()", _pack, "Python")
 
 
 def _receives(arguments: str) -> Callable[[Callable[..., list[Term]]], None]:
     def register(make: Callable[..., list[Term]]) -> None:
-        def receive(parameter: int, *values: Any) -> None:
+        def receive(parameters: list[int], is_only_use: bool, *values: Any) -> None:
             stream, copied = _local.run
             with _torch.without_function_modes():
+                if is_only_use:
+                    return stream.finish_stack(parameters, make(*values))
                 if copied:
                     values = tuple(v.clone() if isinstance(v, Tensor) else v for v in values)
-                stream.add(parameter, make, values)
+                stream.add(parameters[0], make, values)
 
-        library.define(f"{make.__name__}(int parameter, int first, {arguments}) -> ()", receive)
+        lead = "int[] parameters, bool is_only_use, int first"
+        library.define(f"{make.__name__}({lead}, {arguments}) -> ()", receive, "Python")
 
     return register
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from batchrules._compat import _torch
-from batchrules._reductions import arithmetic, assembly
+from batchrules._reductions import arithmetic, assembly, bundles
+from batchrules._reductions.bundles import Bundle, Key
 from batchrules._reductions.gradient import Gradient, as_shared, is_shared
 from batchrules._reductions.terms import Formed, Term
 from batchrules._step.batch import Rows
@@ -18,18 +18,22 @@ from batchrules._step.consumer import Consumer, Outlook, Transaction
 class Stream(Transaction):
     """It joins the uses of each parameter. A subclass says what becomes of the gradients."""
 
+    takes_bundles = False
+
     def __init__(self, consumer: Consumer, rows: Rows, outlook: Outlook) -> None:
         self._consumer, self._layouts = consumer, consumer.layouts
         self.rows, self.outlook, self.size = rows, outlook, len(rows) * outlook.outputs
         self._terms: defaultdict[int, assembly.Uses] = defaultdict(assembly.Uses)
         self._finished: set[int] = set()
-        self._versions: list[tuple[Tensor, int]] = []
         self.dense_bytes: dict[int, int] = {}
-        self._last: dict[int, Gradient] = {}  # The last sample's gradients, in a checked run.
+        self._last: dict[Key, Gradient] = {}  # The last sample's gradients, in a checked run.
 
     @abstractmethod
-    def take(self, number: int, gradient: Gradient) -> None:
-        """Once for each parameter in each pass, as soon as its last use has run."""
+    def take(self, key: Any, gradient: Gradient) -> None:
+        """Once for each parameter in each pass, after its last use.
+
+        The key is the parameter's number, or a `Bundle` if the stream takes those.
+        """
 
     @abstractmethod
     def conclude(self, losses: Tensor, aux: Any) -> None:
@@ -44,10 +48,7 @@ class Stream(Transaction):
             new: list[Term] = [Formed(self._spread(assembly.formed(layout, 1, make(*values))))]
         else:
             new = make(*(self._spread(v) if isinstance(v, Tensor) else v for v in values))
-        terms = self._terms[number]
-        terms.add(layout, size, new, keep)
-        if terms and not isinstance(terms[-1], Formed):
-            self._versions += [(_torch.version_witness(t), _torch.version_of(t)) for t in tensors]
+        self._terms[number].add(layout, size, new, keep)
 
     def _spread(self, tensor: Tensor) -> Tensor:
         return (
@@ -66,10 +67,38 @@ class Stream(Transaction):
             dense = as_shared(dense, 1)  # Or a penalty would cost a lone sample its factors.
         gradient = assembly.assemble(layout, self.size, dense, terms, self._consumer.keeps_factors)
         del dense, terms
-        if self.outlook.checked and number not in self._last:
+        self._hand_over(number, gradient)
+
+    def finish_stack(self, numbers: list[int], terms: list[Term]) -> None:
+        """The only uses of parameters that are alike. Each tensor has their samples in turn."""
+        layout, depth = self._layouts[numbers[0]], len(numbers)
+        self._finished.update(numbers)
+        self.uses_parameters = True
+        stack = assembly.assemble(layout, depth * self.size, None, terms)
+        self.factor_bytes += stack.nbytes
+        if depth == 1:
+            self._hand_over(numbers[0], stack)
+        elif stack.dense is None:
+            self._hand_over(Bundle(tuple(numbers), depth), stack)
+        else:
+            rows = stack.dense.reshape(depth, self.size, -1).transpose(0, 1).flatten(1)
+            self._hand_over(Bundle(tuple(numbers)), bundles.packed(rows, layout.wide))
+
+    def finish_pack(self, numbers: list[int], rows: Tensor) -> None:
+        """The dense gradients of parameters that gave no factors, side by side: [B, N]."""
+        self._finished.update(numbers)
+        self.uses_parameters = True
+        if self.size > 1:
+            self.dense_bytes |= dict.fromkeys(numbers, rows.nbytes // len(numbers))
+        pack = bundles.packed(rows, self._layouts[numbers[0]].wide)
+        self._hand_over(Bundle(tuple(numbers)), pack)
+
+    def _hand_over(self, key: Key, gradient: Gradient) -> None:
+        if self.outlook.checked and not self.passes_done:
             last = range(self.size - self.outlook.outputs, self.size)
-            self._last[number] = gradient.of(arithmetic.upload(last, layout.device))
-        self.take(number, gradient)
+            samples = arithmetic.upload(last, gradient.layout.device)
+            self._last[key] = bundles.samples_of(key, gradient, samples)
+        self.take(key, gradient)
 
     def end_pass(self, dense: list[Tensor | None]) -> None:
         """Finishes the other parameters. It empties the list, so that each is freed in turn."""
@@ -84,11 +113,8 @@ class Stream(Transaction):
     def gradients_of(self, place: int) -> Iterator[Tensor | None] | None:
         if not self.outlook.checked or place != len(self.rows) - 1:
             return None
-        return (self._last[i].of_one_sample() for i in range(len(self._last)))
-
-    def was_overwritten(self) -> bool:
-        """Whether the backward pass has written to a factor after handing it over."""
-        return any(_torch.version_of(witness) != version for witness, version in self._versions)
+        last = bundles.unbundled(self._last, self._layouts)
+        return (last[i].of_one_sample() for i in range(len(last)))
 
     def commit(self, losses: Tensor, aux: Any) -> None:
         self._last = {}

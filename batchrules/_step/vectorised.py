@@ -18,6 +18,7 @@ from batchrules._isolation import interrupts, swaps
 from batchrules._isolation.escapes import Escapes
 from batchrules._isolation.model import is_small
 from batchrules._isolation.watch import KEPT, OWN, REFUSED, Watch, unwatched
+from batchrules._reductions import arithmetic
 from batchrules._step import factors, jacobian
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Consumer, Outlook, Part, Transaction
@@ -112,7 +113,7 @@ class Run:
                 if target.consumer.takes_factors:
                     transaction = self._streamed(loss, rows, level, target, watch)
                 else:
-                    found = self._gradients(loss, torch.ones_like(loss))
+                    found = self._gradients(loss)
 
         losses = _torch.unbatched(loss, level, size)
         _refuse_hidden_parameters(problem, weights, losses)
@@ -172,18 +173,18 @@ class Run:
         if SCRATCH in aids:
             stack.enter_context(OwnScratch(batched, level, self._plan, notes))
 
-    def _gradients(
-        self, loss: Tensor, seed: Tensor, retain: bool = False
-    ) -> Sequence[Tensor | None]:
+    def _gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
         leaves = tuple(self._problem.model.parameters)
         if not loss.requires_grad:
             return [None] * len(leaves)
-        return _torch.gradients(loss, leaves, self._problem.create_graph, seed, retain)
+        return _torch.gradients(loss, leaves, self._problem.create_graph)
 
     def _streamed(
         self, loss: Tensor, rows: Rows, level: int, target: Target, watch: Watch
     ) -> Stream:
-        outlook, mixed = factors.divert(loss, self._problem.model, len(rows), watch.so_far().narrow)
+        model, narrow = self._problem.model, watch.so_far().narrow
+        frozen = model.frozen.values()
+        outlook, mixed = factors.divert(loss, model.parameters, frozen, len(rows), narrow)
         outputs = len(loss) if self._problem.jacobian else 1
         outlook = outlook._replace(outputs=outputs, checked=target.is_checked())
         with unwatched():
@@ -201,19 +202,35 @@ class Run:
         else:
             seed = torch.ones_like(loss)
         for left in reversed(range(passes)):
-            if self._problem.jacobian:
-                leaves = self._problem.model.parameters
-                rest = jacobian.streamed(loss, leaves, stream, copied, level)
-            else:
-                with factors.sent_to(stream, copied):
-                    rest = self._gradients(loss, seed, retain=left > 0)
-                rest = [g if g is None else _samples_first(g, level) for g in rest]
-            if stream.was_overwritten():
+            try:
+                if self._problem.jacobian:
+                    rest = jacobian.streamed(loss, model.parameters, stream, copied, level)
+                else:
+                    rest = backward(loss, seed, model.parameters, stream, level, copied, left > 0)
+            except factors.Overwritten:
                 notes.wish(COPIED_FACTORS)
-                raise RuntimeError("the backward pass overwrites a layer's input or gradient")
+                raise
             with unwatched():
                 stream.end_pass(rest)
         return stream
+
+
+def backward(
+    loss: Tensor,
+    seed: Tensor,
+    leaves: Sequence[Tensor],
+    stream: Stream,
+    level: int,
+    copied: bool = False,
+    retain: bool = False,
+) -> list[Tensor | None]:
+    """One pass through a rewired graph. Returns the gradients that did not go to the stream."""
+    if not loss.requires_grad:
+        return [None] * len(leaves)
+    tile = arithmetic.tile_size(leaves[0].device) * stream.takes_bundles
+    with factors.sent_to(stream, copied, stream.size, tile):
+        rest = _torch.gradients(loss, tuple(leaves), False, seed, retain)
+    return [g if g is None else _samples_first(g, level) for g in rest]
 
 
 def _samples_first(gradient: Tensor, level: int) -> Tensor:

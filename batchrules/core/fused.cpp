@@ -17,18 +17,30 @@ std::vector<Fused*>& all_operators() {
 }
 
 struct HandlerKernel final : c10::OperatorKernel {
-  explicit HandlerKernel(std::function<void(Call&)> handler) : handler(std::move(handler)) {}
+  HandlerKernel(std::function<void(Call&)> handler, const c10::SafeKernelFunction* replaced)
+      : handler(std::move(handler)), replaced(replaced) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    Call call(op, keys, *stack, nullptr);
+    Call call(op, keys, *stack, replaced);
     handler(call);
   }
   std::function<void(Call&)> handler;
+  const c10::SafeKernelFunction* replaced;
 };
 
 Tensors tensors_of(std::span<const IValue> values) {
   Tensors tensors;
   for (const auto& value : values) tensors.push_back(adapter::from_value<Tensor>(value));
   return tensors;
+}
+
+// Set while the runner traces a step for the compiler, which is to call our kernels as they are.
+thread_local bool tracer_keeps_kernels = false;
+
+bool may_run_kernel(const Fused::Definition& definition, std::span<const IValue> arguments) {
+  const auto unfit = [](const Tensor& tensor) {
+    return !tensor.is_cpu() || tensor.sym_numel() == 0;
+  };
+  return definition.kernel && !mode_on(Mode::kPortable) && !any_tensor(arguments, unfit);
 }
 
 void finish(Call& call, const Tensors& results) { call.finish({results.begin(), results.end()}); }
@@ -110,8 +122,9 @@ void Fused::define_all() {
       op->tensor_count_ += argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor());
     }
 
-    const auto on = [&](DispatchKey key, std::function<void(Call&)> handler) {
-      auto kernel = std::make_unique<HandlerKernel>(std::move(handler));
+    const auto on = [&](DispatchKey key, std::function<void(Call&)> handler,
+                        const c10::SafeKernelFunction* replaced = nullptr) {
+      auto kernel = std::make_unique<HandlerKernel>(std::move(handler), replaced);
       library->impl(
           spec.name,
           torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
@@ -121,15 +134,23 @@ void Fused::define_all() {
     on(DispatchKey::CompositeExplicitAutograd,
        [op](Call& call) { finish(call, op->compute(call.values())); });
     // Tracers, dispatch modes and tensor subclasses see ATen operators only.
-    for (const auto key : {DispatchKey::Python, DispatchKey::Functionalize}) {
-      on(key, [op](Call& call) {
-        // Below functionalize there may be transforms that differentiate what it records.
-        if (current_level() > 0) return finish(call, op->primitive(call.values()));
-        finish(call, op->run(op->definition_.portable, call.values()));
-      });
-    }
+    const auto decompose = [op](Call& call) {
+      // Below functionalize there may be transforms that differentiate what it records.
+      if (current_level() > 0) return finish(call, op->primitive(call.values()));
+      finish(call, op->run(op->definition_.portable, call.values()));
+    };
+    const auto decompose_or_keep = [op, decompose](Call& call) {
+      const bool keeps = tracer_keeps_kernels && may_run_kernel(op->definition_, call.values());
+      keeps ? call.stock() : decompose(call);
+    };
+    on(DispatchKey::Functionalize, decompose);
+    on(DispatchKey::Python, decompose_or_keep,
+       new c10::SafeKernelFunction(
+           op->handle_->getComputedKernelForDispatchKey(DispatchKey::Python)));
   }
 }
+
+extern "C" C10_EXPORT void batchrules_keep_kernels(bool keep) { tracer_keeps_kernels = keep; }
 
 Tensors Fused::call(Stack arguments, bool in_lanes) const {
   for (size_t i = 0; i < tensor_count_; ++i) {
@@ -163,10 +184,7 @@ Tensors Fused::run(Function function, std::span<const IValue> arguments) const {
 }
 
 Tensors Fused::compute(std::span<const IValue> arguments) const {
-  const auto unfit = [](const Tensor& tensor) {
-    return !tensor.is_cpu() || tensor.sym_numel() == 0;
-  };
-  if (definition_.kernel && !mode_on(Mode::kPortable) && !any_tensor(arguments, unfit)) {
+  if (may_run_kernel(definition_, arguments)) {
     if (Tensors results = run(definition_.kernel, arguments); !results.empty()) return results;
   }
   return run(definition_.portable, arguments);

@@ -12,6 +12,7 @@
 #include "batchrules/core/fused_autograd.h"
 #include "batchrules/core/indices.h"
 #include "batchrules/core/releases.h"
+#include "batchrules/runner/outbox.h"
 
 namespace batchrules {
 namespace {
@@ -98,40 +99,6 @@ bool is_view_or_cast(Node& node) {
                 SqueezeBackward2, AliasBackward0, CloneBackward0>(node);
 }
 
-// The plain tensor as [B or 1, ...]. A Jacobian's backward pass runs under one more vmap, over a
-// sample's K outputs, and there it is [B or 1, K or 1, ...].
-Tensor samples_first(const Tensor& tensor, int64_t outputs_level) {
-  Dims levels = levels_by_dim(tensor);
-  Tensor value = innermost_value(tensor).detach();
-  const auto lead_with = [&](int64_t level) {
-    const auto place = level == 0 ? levels.end() : std::ranges::find(levels, level);
-    if (place == levels.end()) {
-      value = value.unsqueeze(0);
-    } else {
-      value = value.movedim(place - levels.begin(), 0);
-      levels.erase(place);
-    }
-    levels.insert(levels.begin(), 0);
-  };
-  if (outputs_level != 0) lead_with(outputs_level);
-  lead_with(levels.empty() ? 0 : std::ranges::max(levels));
-  return value;
-}
-
-// _step/factors.py defines the operators.
-void hand_over(const char* name, Stack arguments, const Tensors& tensors,
-               const Stack& options = {}) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const int64_t outputs_level = innermost_is(Transform::kVmap) ? current_level() : 0;
-  without_transforms([&] {
-    for (const auto& tensor : tensors) {
-      arguments.push_back(tensor.defined() ? samples_first(tensor, outputs_level) : IValue());
-    }
-    arguments.insert(arguments.end(), options.begin(), options.end());
-    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  });
-}
-
 // Whole rows of a parameter, which a layer uses as its weight or as the transpose of that.
 struct Block {
   int64_t parameter;
@@ -142,15 +109,30 @@ struct Block {
   Tensor places = {};
 
   void emit(const char* name, const Tensors& tensors, const Stack& options = {}) const {
-    hand_over(name, {parameter, first}, tensors, options);
+    send_use({name, parameter, first, tensors, options});
+  }
+
+  // The same for a use of so many rows, which may be all.
+  void emit_rows(int64_t rows, const char* name, const Tensors& tensors,
+                 const Stack& options) const {
+    Use use{name,
+            parameter,
+            first,
+            tensors,
+            options,
+            sizes_at(leaf),
+            leaf.function->input_metadata(0).options().dtype().toScalarType()};
+    if (first != 0 || rows != use.whole[0]) use.whole.clear();
+    send_use(std::move(use));
   }
 
   // The gradient of the weight [P, D] is left^T right, for [*, P] and [*, D]. One is the gradient
   // of the layer's output, and the other its input.
   void emit_outer(const Tensor& left, const Tensor& right, bool grad_is_left = true) const {
     const Tensors factors = transposed ? Tensors{right, left} : Tensors{left, right};
-    if (!places.defined()) return emit("batchrules::_outer", factors, {grad_is_left != transposed});
-    emit("batchrules::_placed_outer", {factors[0], factors[1], places});
+    if (places.defined())
+      return emit("batchrules::_placed_outer", {factors[0], factors[1], places});
+    emit_rows(factors[0].size(-1), "batchrules::_outer", factors, {grad_is_left != transposed});
   }
 };
 
@@ -182,7 +164,7 @@ struct Sink final : Node {
   Sink(const Edge& leaf, int64_t parameter) : parameter(parameter) { stand_before(*this, leaf); }
 
   Tensors apply(Tensors&& grads) override {
-    hand_over("batchrules::_finished", {parameter}, grads);
+    send_rest(parameter, grads[0]);
     return Tensors(1);
   }
 
@@ -525,7 +507,8 @@ class Rewiring {
                         node.groups.expect_int(),    /*is_backward=*/false};
     if (node.input_.has_hooks()) note_recomputed(*block, node, 1);
     cut(node, 1, *block, [=, &node](const Tensor& grad) {
-      block->emit("batchrules::_convolution", {grad, peek(node, node.input_)}, options);
+      block->emit_rows(options[0].toIntVector()[0], "batchrules::_convolution",
+                       {grad, peek(node, node.input_)}, options);
     });
   }
 

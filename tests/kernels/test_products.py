@@ -149,7 +149,7 @@ def test_squares_of_factors(sizes, layout):
         diagonals(lefts + rights).sum(1),
     ]
     weight = Layout.of(torch.empty(sizes[2:]))
-    portable = token_products.Bunch([(weight, Outer(0, left, right))]).sums[0]
+    portable = token_products.Bunch([(weight, Outer(0, left, right))]).sums
     for found in (token_sums(left, right), portable):
         torch.testing.assert_close(found[:4].double(), torch.stack(exact[:4]), rtol=1e-5, atol=0)
         busy = (diagonals(lefts + rights) * left.any(2)).sum(1)  # Tokens of zeros hide nothing.

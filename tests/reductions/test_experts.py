@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, lazy_grad
-from batchrules._reductions import arithmetic, clipping, experts
+from batchrules._reductions import arithmetic, clipping, doubts, experts
 
 SIZE = 4
 paths = pytest.mark.parametrize(
@@ -279,8 +279,8 @@ def test_a_clipped_sum_of_experts_reads_nothing_back():
     gradient = lazy_grad(model, lambda m, *sample: grouped(m.w, *sample).sum())(*batch)._gradients[
         "w"
     ]
-    sums, bound = {}, torch.ones(1, 1, device="meta")
-    clipping.add_clipped(sums, [{0: gradient}], clipping.Bound(bound, bound, 0, 1, rounds=True))
+    sums, bound = {}, clipping.Bound.of_limits((1.0,), 0, model.w.device, torch.float32)
+    clipping.add_clipped(sums, [{0: gradient}], bound._replace(rounds=True), doubts.AtOnce())
     assert gradient.experts and sums[0].dtype == torch.float32
 
 
