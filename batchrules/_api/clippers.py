@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batchrules._api.gathered import Gathered
@@ -71,44 +72,70 @@ class WholeGroups(Gathered):
     def close(self) -> None:
         if not self.rows:
             return
-        gradients = self.finish()
+        gradients = (each for part in self.parts for each in part.values())
+        if any(each.is_factored and each.dense is not None for each in gradients):
+            # Beside factors, all samples share the gradient of a penalty. That of two runs may
+            # differ, so to join the runs would be to form each sample's gradient.
+            parts, rows = self.parts, iter(self.rows)
+            runs = [list(itertools.islice(rows, part[0].size)) for part in parts]
+        else:
+            parts, runs = [dict(enumerate(self.finish()))], [self.rows]
         with arithmetic.plain(*self.devices):
-            merging = _Merging(self._clipper, self._groups, self.rows, Outlook(self.narrow))
-            for number in reversed(range(len(gradients))):
-                merging.take(number, gradients.pop())
-            merging.clip()
+            kinds = _Kinds(self._clipper, self._groups, runs, Outlook(self.narrow))
+            for number in reversed(range(len(self.layouts))):
+                kinds.take(number, [part.pop(number) for part in parts])
+            kinds.commit()
 
 
 class _Merging(Stream):
-    """Groups of one size are summed and clipped together."""
-
     def __init__(self, clipper: Clipper, groups: Groups, rows: Rows, outlook: Outlook) -> None:
         super().__init__(clipper, rows, outlook)
-        self._clipper = clipper
-        place, length = {row: i for i, row in enumerate(rows)}, lambda key: len(groups[key])
-        self._kinds = []
-        for count, alike in itertools.groupby(sorted(groups, key=length), length):
-            numbers = list(alike)
-            members = [place[row] for number in numbers for row in groups[number]]
-            in_a_run = members == list(range(members[0], members[-1] + 1))
-            chosen: Tensor | slice = slice(members[0], members[-1] + 1)
-            if not in_a_run:
-                chosen = arithmetic.upload(members, clipper.layouts[0].device)
-            inner = clipper.sum.begin(outlook.narrow, outlook.avoidable)
-            self._kinds.append((count, numbers, chosen, inner))
-        self.passes = self._kinds[0][-1].passes
+        self._clipper, self._kinds = clipper, _Kinds(clipper, groups, [rows], outlook)
+        self.passes = self._kinds.passes
 
     def take(self, number: int, gradient: Gradient) -> None:
-        for count, _, chosen, inner in self._kinds:
-            inner.take(number, assembly.summed(gradient.of(chosen), count))
-
-    def clip(self) -> None:
-        for _, numbers, _, inner in self._kinds:
-            self._clipper.norms.add(numbers, [inner.commit()])
+        self._kinds.take(number, [gradient])
 
     def conclude(self, losses: Tensor, aux: Any) -> None:
         self._clipper.outputs.note(self.rows, losses, aux)
-        self.clip()
+        self._kinds.commit()
+
+
+class _Kinds:
+    """Groups that have equally many rows in each run are summed and clipped together."""
+
+    def __init__(
+        self, clipper: Clipper, groups: Groups, runs: Sequence[Rows], outlook: Outlook
+    ) -> None:
+        self._clipper, device = clipper, clipper.layouts[0].device
+        places = {row: (run, i) for run, rows in enumerate(runs) for i, row in enumerate(rows)}
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for number, rows in sorted(groups.items()):
+            alike.setdefault(tuple(sorted(places[row][0] for row in rows)), []).append(number)
+        self._kinds = []
+        for numbers in alike.values():
+            members: dict[int, list[int]] = {}
+            for run, i in (places[row] for number in numbers for row in groups[number]):
+                members.setdefault(run, []).append(i)
+            chosen = {run: _index(some, device) for run, some in members.items()}
+            inner = clipper.sum.begin(outlook.narrow, outlook.avoidable)
+            self._kinds.append((numbers, chosen, inner))
+        self.passes = inner.passes
+
+    def take(self, number: int, by_run: Sequence[Gradient]) -> None:
+        for numbers, chosen, inner in self._kinds:
+            parts = [by_run[run].of(some) for run, some in chosen.items()]
+            inner.take(number, assembly.summed(parts, len(numbers)))
+
+    def commit(self) -> None:
+        for numbers, _, inner in self._kinds:
+            self._clipper.norms.add(numbers, [inner.commit()])
+
+
+def _index(places: list[int], device: torch.device) -> Tensor | slice:
+    if places == list(range(places[0], places[-1] + 1)):
+        return slice(places[0], places[-1] + 1)
+    return arithmetic.upload(places, device)
 
 
 class LargeGroup(Consumer):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchrules._reductions import arithmetic, precision, repeats
 from batchrules._reductions.deferred import Deferred, concatenated
-from batchrules._reductions.gradient import Gradient, Layout, is_shared
+from batchrules._reductions.gradient import Gradient, Layout, as_shared, is_shared
 from batchrules._reductions.terms import Convolution, Formed, Lookup, Outer, Term, table_sums
 
 
@@ -62,7 +62,7 @@ def assemble(
         return Gradient(layout, size, formed(layout, size, terms))
     shared = None
     if parts:
-        shared = sum((part[:1] for part in parts[1:]), parts[0][:1]).expand(size, -1, -1)
+        shared = as_shared(sum((part[:1] for part in parts[1:]), parts[0][:1]), size)
     outers = [term for term in terms if isinstance(term, Outer)]
     outers += [block for term in terms if isinstance(term, Convolution) for block in term.blocks()]
     lookup = _lookup(terms)
@@ -232,21 +232,20 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
     return Gradient(layout, size, None, disjoint(blocks, layout), lookup, deferred)
 
 
-def summed(gradient: Gradient, count: int) -> Gradient:
-    """Each run of `count` samples as one."""
-    if count == 1:
-        return gradient
-    layout, size = gradient.layout, gradient.size // count
+def summed(parts: Sequence[Gradient], size: int) -> Gradient:
+    """Each part is cut into `size` equal runs of samples. Sample i is the sum of all runs i."""
+    if len(parts) == 1 and parts[0].size == size:
+        return parts[0]
+    layout, terms = parts[0].layout, list[Term]()
     merge = lambda tensor: tensor.reshape(size, -1, *tensor.shape[2:])
-    terms: list[Term] = [
-        Outer(b.first, *map(merge, b.operands(layout.wide))) for b in gradient.blocks
-    ]
-    if gradient.lookup:
-        terms.append(Lookup(merge(gradient.lookup.indices), merge(gradient.lookup.rows)))
-    terms += [term.merged(size) for term in gradient.deferred]
-    dense = gradient.dense
-    if dense is not None and is_shared(dense):
-        dense = (dense[:1].to(layout.wide) * count).expand(size, -1, -1)
-    elif dense is not None:
-        dense = dense.unflatten(0, (size, count)).sum(1, dtype=layout.wide)
-    return assemble(layout, size, dense, terms)
+    for part in parts:
+        terms += [Outer(b.first, *map(merge, b.operands(layout.wide))) for b in part.blocks]
+        if part.lookup:
+            terms.append(Lookup(merge(part.lookup.indices), merge(part.lookup.rows)))
+        terms += [term.merged(size) for term in part.deferred]
+        dense, count = part.dense, part.size // size
+        if dense is not None and is_shared(dense):
+            terms.append(Formed(as_shared(dense[:1].to(layout.wide) * count, size)))
+        elif dense is not None:
+            terms.append(Formed(dense.unflatten(0, (size, count)).sum(1, dtype=layout.wide)))
+    return assemble(layout, size, None, terms)
