@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,15 +11,15 @@ from torch import Tensor, nn
 from batchrules._api import bounds, scattered
 from batchrules._api.bounds import MaxNorm
 from batchrules._api.clippers import Clipper, LargeGroup, WholeGroups
+from batchrules._api.compiling import Compiling
 from batchrules._api.runner import Call, Runner, check_chunk_size, chunks
 from batchrules._compat import _torch
 from batchrules._isolation.model import Model
 from batchrules._isolation.random_state import TorchRandomState
-from batchrules._reductions import gradient
-from batchrules._reductions.clipped_sum import Totals
+from batchrules._reductions.clipped_sum import Clipped, Totals
 from batchrules._reductions.clipping import Bound
 from batchrules._reductions.doubts import AtOnce, AtTheEnd, Pace
-from batchrules._reductions.gradient import Layout
+from batchrules._step.batch import Rows
 
 _NAME = "clipped_grad"
 
@@ -100,14 +101,15 @@ class ClippedGrad:
     def __init__(
         self,
         runner: Runner,
+        compiling: Compiling,
         normalize: bool,
         has_aux: bool,
         chunk_size: int | None,
         group_by: str | None,
     ) -> None:
-        self._runner, self._normalize, self._has_aux = runner, normalize, has_aux
+        self._runner, self._compiling, self._pace = runner, compiling, Pace()
+        self._normalize, self._has_aux = normalize, has_aux
         self._chunk_size, self._group_by = chunk_size, group_by
-        self._pace = Pace()
 
     @property
     def max_norm(self) -> MaxNorm:
@@ -127,13 +129,20 @@ class ClippedGrad:
                     model, size = call.problem.model, call.problem.batch.size
                     owners, limits = bounds.groups_of(self._max_norm, model)
                     groups = None if self._group_by is None else _groups(ids, self._group_by, size)
-                    clipper = self._clipped(call, groups, owners, limits, totals)
-                empty = clipper.layouts[0].zeros(0)
-                aux = self._runner.empty_aux(args, kwargs) if self._has_aux and not size else None
-                norms = clipper.norms.first(empty).to(gradient.widest(clipper.layouts))
-                losses, aux = clipper.outputs.first(empty), clipper.outputs.aux(aux)
+                    first, normalize = model.parameters[0], self._normalize * self.loss_scale
+                    bound = Bound.of_limits(tuple(limits), normalize, first.device, first.dtype)
+                    eagerly = partial(self._eagerly, call, bound, owners, groups, totals)
+                    finish: Callable[[], Clipped]
+                    if self._compiling.is_wanted(call):
+                        options = bound, owners, self._chunk_size, groups is not None
+                        finish = self._compiling.run(call, *options, eagerly)
+                    else:
+                        finish = eagerly(range(size)).finish
+            sums, norms, losses, aux = finish()
+            if self._has_aux and not size:
+                aux = self._runner.empty_aux(args, kwargs)
             return ClippedGradients(
-                sum=dict(zip(model.names, clipper.sum.finish())),
+                sum=dict(zip(model.names, sums)),
                 sensitivity=math.hypot(*limits),
                 norms=norms,
                 losses=losses,
@@ -150,34 +159,33 @@ class ClippedGrad:
             )
         return None if group_by is None else kwargs.pop(group_by)
 
-    def _clipped(
+    def _eagerly(
         self,
         call: Call,
-        groups: dict[int, list[int]] | None,
+        bound: Bound,
         owners: list[int],
-        limits: list[float],
+        groups: dict[int, list[int]] | None,
         totals: Totals,
+        rows: Rows,
     ) -> Clipper:
-        """Runs the batch. On a device it waits once, at the end, unless samples were in doubt."""
+        """On a device it waits once, at the end, unless samples have been in doubt."""
         parameters, size = call.problem.model.parameters, call.problem.batch.size
-        normalize, first = self._normalize * self.loss_scale, Layout.of(parameters[0])
-        bound = Bound.of_limits(tuple(limits), normalize, first.device, first.wide)
 
         def run(looks: AtOnce) -> Clipper:
+            totals.clear()
             count = size if groups is None else len(groups)
             clipper = Clipper(parameters, size, count, owners, bound, totals, looks)
             if groups is not None:
                 _run_groups(call, clipper, list(groups.values()), self._chunk_size or size)
-            for chunk in chunks(size, self._chunk_size) if groups is None else ():
-                call.run(chunk, clipper)
+            for chunk in chunks(len(rows), self._chunk_size) if groups is None else ():
+                call.run(rows[chunk.start : chunk.stop], clipper)
             return clipper
 
-        if self._pace.may_look_late and call.can_repeat and first.device.type != "cpu":
+        if self._pace.may_look_late and not parameters[0].is_cpu and call.can_repeat:
             noise, clipper = TorchRandomState(), run(late := AtTheEnd())
             if not self._pace.note(late):
                 return clipper
             del clipper
-            totals.clear()
             noise.rewind()
         clipper = run(looks := AtOnce())
         self._pace.note(looks)
@@ -194,6 +202,7 @@ def clipped_grad(
     chunk_size: int | None = None,
     strict: bool = False,
     group_by: str | None = None,
+    compile: bool | None = None,
 ) -> ClippedGrad:
     """Returns a function of a batch that gives the `sum` of its clipped per-sample gradients.
 
@@ -210,14 +219,20 @@ def clipped_grad(
         chunk_size: Run at most this many samples at once, which bounds the memory.
         group_by: The name of a keyword argument with an integer id for each row. The rows of an id
             are summed and clipped as one. It is not passed to the loss.
+        compile: Run the whole step through PyTorch's compiler, which spares the host most of its
+            work. By default that is done if the model is under `torch.compile`. What cannot be
+            compiled runs eagerly with a warning, or raises if this and `strict` are both true.
     """
     if group_by is not None and not isinstance(group_by, str):
         raise TypeError(
             f"{_NAME}: group_by must name a keyword argument, not be a {type(group_by).__name__}"
         )
+    if compile is not None and not isinstance(compile, bool):
+        raise TypeError(f"{_NAME}: compile must be True, False or None, not {compile!r}")
     check_chunk_size(_NAME, chunk_size)
     runner = Runner(_NAME, model, loss, strict, private=True, has_aux=has_aux)
-    clipped = ClippedGrad(runner, bool(normalize), has_aux, chunk_size, group_by)
+    compiling = Compiling(compile, strict)
+    clipped = ClippedGrad(runner, compiling, bool(normalize), has_aux, chunk_size, group_by)
     clipped.max_norm = max_norm
     if not isinstance(clipped.max_norm, float):
         bounds.groups_of(clipped.max_norm, Model(model, _NAME))

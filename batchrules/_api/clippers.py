@@ -11,10 +11,10 @@ from batchrules._api.gathered import Gathered
 from batchrules._api.outputs import Columns, Outputs
 from batchrules._reductions import arithmetic, assembly, clipping, linear
 from batchrules._reductions.bundles import Key
-from batchrules._reductions.clipped_sum import ClippedSum, Totals
+from batchrules._reductions.clipped_sum import Clipped, ClippedSum, Totals
 from batchrules._reductions.clipping import Bound
 from batchrules._reductions.doubts import AtOnce
-from batchrules._reductions.gradient import Gradient
+from batchrules._reductions.gradient import Gradient, widest
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Consumer, Outlook, Transaction
 from batchrules._step.streaming import Stream
@@ -41,6 +41,12 @@ class Clipper(Consumer):
 
     def begin(self, rows: Rows, outlook: Outlook) -> Transaction:
         return _Samples(self, rows, outlook)
+
+    def finish(self) -> Clipped:
+        norms = self.norms.first(self.layouts[0].zeros)
+        norms = arithmetic.cast(norms, widest(self.sum.kinds))
+        losses = self.outputs.first(self.layouts[0].zeros)
+        return Clipped(self.sum.finish(), norms, losses, self.outputs.aux())
 
 
 class _Samples(Stream):

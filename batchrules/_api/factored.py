@@ -70,7 +70,7 @@ def _function_of_a_batch(
                 if (names := tuple(state.names)) not in outlines:
                     outlines[names] = Outline.of(state)
             aux = runner.empty_aux(args, kwargs) if has_aux and not batch.size else None
-            losses = gathered.outputs.first(gathered.layouts[0].zeros(0)).flatten()
+            losses = gathered.outputs.first(gathered.layouts[0].zeros).flatten()
             count = gathered.count
             rows = [sample * count + k for sample in gathered.rows for k in range(count)]
             outline = outlines[names]._replace(

@@ -80,7 +80,7 @@ def per_sample_grad(
                 for rows in chunks(size, chunk_size):
                     call.run(rows, stored)
                 gradients = stored.finish()
-            losses = stored.outputs.first(state.parameters[0].real.new_empty(0))
+            losses = stored.outputs.first(state.parameters[0].real.new_zeros)
             aux = runner.empty_aux(args, kwargs) if has_aux and not size else stored.outputs.aux()
         results = [dict(zip(state.names, gradients)), *[losses] * return_losses, *[aux] * has_aux]
         return tuple(results) if len(results) > 1 else results[0]

@@ -39,9 +39,9 @@ class Columns:
                 _write(whole, rows, places, piece)
             self.tensors[i] = whole
 
-    def first(self, empty: Tensor) -> Tensor:
-        """The first tensor, or `empty` if no rows have come."""
-        return empty if not self.tensors or self.tensors[0] is None else self.tensors[0]
+    def first(self, zeros: Callable[[int], Tensor]) -> Tensor:
+        """The first tensor, or an empty one if no rows have come."""
+        return zeros(0) if not self.tensors or self.tensors[0] is None else self.tensors[0]
 
 
 def _write(

@@ -20,7 +20,7 @@ from batchrules._isolation.model import Model
 from batchrules._isolation.random_state import PythonRandomState
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import notices
-from batchrules._plan.scheduler import Job, Scheduler
+from batchrules._plan.scheduler import Job, Route, Scheduler
 from batchrules._sharding import shards, units
 from batchrules._step.batch import Batch, Rows
 from batchrules._step.consumer import Consumer, Part
@@ -36,7 +36,7 @@ _OPACUS_HOOKS = (
 
 class Call:
     def __init__(self, job: Job) -> None:
-        self._job, self.problem = job, job.problem
+        self._job, self.problem, self.snapshot = job, job.problem, job.snapshot
 
     @property
     def can_repeat(self) -> bool:
@@ -63,6 +63,20 @@ class Call:
             return job.run(rows, consumer, attempt)
         memory.ran_together()
         job.commit(rows, attempt.outcome)
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether its samples may run together, but none has been compared with the loop yet."""
+        return self._job.memory.route is Route.TOGETHER and not self._job.memory.checked
+
+    @property
+    def lasting_obstacle(self) -> str | None:
+        """Why the samples of this model never run together."""
+        return self._job.memory.obstacle
+
+    def notice(self, text: str) -> None:
+        """It becomes a warning at the end of the call, the first time."""
+        self._job.scheduler.notices.add(text)
 
 
 class Runner:

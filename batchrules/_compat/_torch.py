@@ -219,6 +219,9 @@ def saved_tensor_hooks_allowed() -> Iterator[None]:
             autograd._saved_tensors_hooks_disable(refusal, False)
 
 
+hooks_of = operator.attrgetter("_backward_hooks")
+
+
 def copy_hooks(parameter: Tensor, leaf: Tensor) -> None:
     if parameter._backward_hooks:
         leaf._backward_hooks = parameter._backward_hooks
@@ -357,6 +360,33 @@ def never_compile(*functions: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or in its forward method."""
+    if "_orig_mod" in own_modules(module) or vars(module).get("_compiled_call_impl"):
+        return True
+    forward = vars(module).get("forward") or type(module).__dict__.get("forward")
+    marks = getattr(forward, "__dict__", {})
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def writes_to_first(operator: Any) -> bool:
+    """Whether the operator works in place."""
+    arguments = operator._schema.arguments
+    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
+
+
+def as_results_of(operator: Any, results: list[Any]) -> Any:
+    """As it returns them: as a tuple, a list or one tensor."""
+    kinds = operator._schema.returns
+    return (
+        tuple(results)
+        if len(kinds) > 1
+        else results
+        if "List" in str(kinds[0].type)
+        else results[0]
+    )
+
+
 def graph_break(function: _Function) -> _Function:
     """Compiled code that calls this function runs it, and all that it calls, eagerly."""
     frames = torch._C._dynamo.eval_frame
@@ -376,6 +406,11 @@ own_buffers = operator.attrgetter("_buffers")
 own_modules = operator.attrgetter("_modules")
 unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
 pre_hooks = operator.attrgetter("_forward_pre_hooks")
+
+
+def count_hooks(module: Any) -> tuple[int, ...]:
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return tuple(len(vars(module).get(kind, ())) for kind in kinds)
 
 
 def cached_parametrizations() -> dict[tuple[int, str], Any]:

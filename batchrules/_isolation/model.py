@@ -11,6 +11,7 @@ from torch.jit import ScriptModule
 from batchrules._compat import _torch
 from batchrules._isolation import nested
 
+FROZEN = -1
 _grad_of, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
 
 
@@ -155,6 +156,22 @@ class Model:
             if isinstance(module, _torch.BatchNorm)
             and (module.training or module.running_mean is None)
         ]
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        """By the id of each parameter: its place among the trainable ones, or FROZEN."""
+        frozen = dict.fromkeys(map(id, self.frozen.values()), FROZEN)
+        return frozen | {id(parameter): i for i, parameter in enumerate(self.parameters)}
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        """Whether any of its modules is under `torch.compile`."""
+        return any(map(_torch.is_compiled, self.modules.values()))
+
+    @cached_property
+    def hooked(self) -> int:
+        """It changes with the number of any module's hooks."""
+        return hash(tuple(map(_torch.count_hooks, self.modules.values())))
 
     @cached_property
     def has_opacus_hooks(self) -> bool:

@@ -50,6 +50,7 @@ class Memory:
     route: Route = Route.TOGETHER
     cause: Failure | None = None  # Of that route, if `strict` refuses it.
     batches: float = math.inf  # For which that route holds.
+    obstacle: str | None = None  # What has shown that its samples must never run together.
     misses: int = 0  # How many whole chunks in a row have failed to run together.
     has_run_together: bool = False
 
@@ -102,7 +103,7 @@ class Job:
     def __init__(
         self, scheduler: Scheduler, memory: Memory, problem: Problem, snapshot: Snapshot
     ) -> None:
-        self._scheduler, self.memory = scheduler, memory
+        self.scheduler, self.memory = scheduler, memory
         self._strict = scheduler.strict or switch.is_strict()
         self.problem, self.snapshot = problem, snapshot
         # A model that writes to its parameters is found anew in each call, where that is allowed.
@@ -140,7 +141,7 @@ class Job:
         self.memory.has_run = True
         self._uses_parameters |= transaction.uses_parameters
         sizes = transaction.dense_bytes, transaction.factor_bytes
-        self._scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
+        self.scheduler.notices.update(notices.of_memory(self.problem.model, *sizes))
         transaction.commit(part.losses, part.aux)
 
     def is_unchecked(self, branches: Branches) -> bool:
@@ -156,22 +157,22 @@ class Job:
         if not self.problem.bounded:
             raise LossError(f"{self.problem.name}: {notices.NO_PARAMETERS}")
         # Under a bound, a batch's own data must not decide whether the call fails.
-        self._scheduler.notices.add(f"{notices.NO_PARAMETERS}. {notices.ANOTHER_MODEL}")
+        self.scheduler.notices.add(f"{notices.NO_PARAMETERS}. {notices.ANOTHER_MODEL}")
 
     def expect_nothing_carried(self) -> None:
         """After the last rows. State that alternates would pass a single run half of the time."""
         if self._probe and any(self._probe.differs() for _ in range(1 + self._is_first)):
-            self._scheduler.carries = True
+            self.scheduler.carries = True
         if self._probe and self._probe.undo_silent_writes():
-            self._scheduler.carries = True
-        if self._scheduler.carries:
+            self.scheduler.carries = True
+        if self.scheduler.carries:
             raise RuntimeError(f"{self.problem.name}: {CARRIES}")
 
     def _try(self, rows: Rows, branches: Branches) -> Attempt:
         attempts, known = self.memory.attempts, self.memory.attempts.plan.state
         failed, self._failed = self._failed, None
         attempt = attempts.until_settled(partial(self.once, rows, self._consumer, branches), failed)
-        self._scheduler.undone |= attempts.plan.state - known
+        self.scheduler.undone |= attempts.plan.state - known
         return attempt
 
     def _attempt(self, chunk: Rows, rows: Rows, branches: Branches) -> bool:
@@ -187,7 +188,7 @@ class Job:
             if branches.continuous:
                 self._start_probe()
             if whole and branches.continuous:
-                self._scheduler.notices.add(notices.value_read(attempt.notes.place))
+                self.scheduler.notices.add(notices.value_read(attempt.notes.place))
                 if len(rows) > 4:
                     memory.pause(Route.ALONE, None, by_data=bool(branches.taken))
             return attempt.has_drawn()
@@ -238,7 +239,7 @@ class Job:
     def _finish(self, rows: Rows, attempt: Attempt) -> None:
         part, attempt.outcome = cast(Part, attempt.outcome), None  # It holds the factors.
         seen, branches = attempt.notes.seen, attempt.branches
-        self._scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in seen.loops})
+        self.scheduler.loops.update({causes.no_rule(op): IN_THE_MODEL for op in seen.loops})
         if seen.read_kept or branches.read_reals:
             self._start_probe()
         if self.is_unchecked(branches):
@@ -249,7 +250,7 @@ class Job:
             if check.compared:
                 self.memory.checked.add(tuple(branches.taken))
             if check.constant and (not branches.taken or len(rows) == self.problem.batch.size):
-                self._scheduler.notices.add(notices.CONSTANT)
+                self.scheduler.notices.add(notices.CONSTANT)
         self.commit(rows, part)
 
     def _once_more(self, row: int) -> Part | None:
@@ -258,9 +259,10 @@ class Job:
 
     def _distrust(self, reason: str) -> None:
         """For good. Noise that samples would share is no reason to leave vmap, or to be strict."""
+        self.memory.obstacle = reason
         if reason in (PYTHON_NOISE, _RANDOM_BRANCH):
             self.memory.take(Route.ALONE)
-            self._scheduler.loops[reason] = IN_THE_MODEL
+            self.scheduler.loops[reason] = IN_THE_MODEL
         else:
             self.memory.take(Route.LOOP, Failure(reason))
 
@@ -290,9 +292,9 @@ class Job:
         leaves = [t for t in loop.watch.leaves.values() if not isinstance(t, nn.Parameter)]
         plan = replace(attempts.plan, state=frozenset(loop.written))
         attempts.plan = plan.with_leaves([leaf for leaf in leaves if id(leaf) not in ours])
-        self._scheduler.undone |= loop.undone
+        self.scheduler.undone |= loop.undone
         if loop.backward.loses_class_weights:
-            self._scheduler.notices.add(notices.CLASS_WEIGHTS)
+            self.scheduler.notices.add(notices.CLASS_WEIGHTS)
 
     def _report(self, cause: str, place: Place) -> None:
         if self._strict:
@@ -300,7 +302,7 @@ class Job:
                 f"{self.problem.name} cannot vectorise this model, and is strict: {cause} ({place})"
                 "\nbatchrules.diagnose lists every obstacle."
             )
-        self._scheduler.loops[cause] = place
+        self.scheduler.loops[cause] = place
 
     def _start_probe(self) -> None:
         """In a first call, and wherever a sample's values can have reached Python."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,15 @@ from batchrules._reductions.doubts import AtOnce
 from batchrules._reductions.gradient import Gradient, Layout
 
 _SAVING = 1.25  # A second pass pays if one group's factors are so many times the sum's size.
+
+
+class Clipped(NamedTuple):
+    """The result for a batch."""
+
+    sums: list[Tensor]  # In the shapes of the parameters.
+    norms: Tensor
+    losses: Tensor
+    aux: Any
 
 
 class Totals(Sums):
@@ -46,7 +56,7 @@ class ClippedSum:
         """Parameter i belongs to the group `owners[i]`, and the bound has a limit for each."""
         self.layouts, self.owners, self.bound = layouts, owners, bound
         self.totals, self.looks = totals, looks
-        self._devices = {layout.device for layout in set(layouts)}
+        self.kinds = list({id(layout): layout for layout in layouts}.values())
 
     def begin(self, narrow: bool, avoidable: Mapping[int, int]) -> "OnePass | TwoPasses":
         """For one run, which is `narrow` if it has 16-bit numbers.
@@ -54,7 +64,7 @@ class ClippedSum:
         `avoidable` has the bytes of each parameter's gradients that a plain step would not hold.
         """
         bound, totals = self.bound, self.totals
-        if any(precision.rounds(device, narrow) for device in self._devices):
+        if any(precision.rounds(device, narrow) for device in {kind.device for kind in self.kinds}):
             bound = bound._replace(rounds=True)
         if avoidable and totals.early:
             held = [0] * bound.limits.shape[0]

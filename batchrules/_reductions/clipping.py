@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._reductions import arithmetic, bundles, linear, norms, scaling
+from batchrules._reductions import arithmetic, bundles, linear, norms, precision, scaling
 from batchrules._reductions.bundles import Key
 from batchrules._reductions.doubts import AtOnce
 from batchrules._reductions.gradient import Gradient, is_shared
@@ -37,6 +37,7 @@ class Bound(NamedTuple):
         limits: tuple[float, ...], normalize: float, device: torch.device, dtype: torch.dtype
     ) -> "Bound":
         """With a limit for each group. `normalize` is zero to clip, or else the loss scale."""
+        dtype = precision.wide(dtype)
         ordinary = min(limits) > _SMALLEST_BOUND and max(limits) < 1 / _SMALLEST_BOUND
         kind = device, dtype if ordinary else torch.float64
         return Bound(

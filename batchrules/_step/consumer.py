@@ -58,7 +58,7 @@ class Consumer(ABC):
 
     @functools.cached_property
     def devices(self) -> set[str]:
-        return {layout.device.type for layout in set(self.layouts)}
+        return {device.type for device in {layout.device for layout in self.layouts}}
 
     @abstractmethod
     def begin(self, rows: Rows, outlook: Outlook) -> Transaction: ...

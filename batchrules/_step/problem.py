@@ -35,7 +35,10 @@ class Problem(NamedTuple):
 
         They are new objects: one of the model's own gets its contents back after the run.
         """
-        result = self.batch.call(self.loss, self.model.module, sample)
+        return self.checked(self.batch.call(self.loss, self.model.module, sample))
+
+    def checked(self, result: Any) -> tuple[Tensor, Any]:
+        """The same for what the loss has returned."""
         if not self.has_aux:
             return self._scalar(result), None
         if not isinstance(result, tuple) or len(result) != 2:

@@ -45,14 +45,11 @@ from batchrules._step.workarounds.selections import EqualSelections
 
 
 @contextmanager
-def _transforms(
-    size: int, branches: Branches, plan: Plan, notes: Notes
-) -> Iterator[tuple[int, int]]:
+def transforms(size: int) -> Iterator[tuple[int, int]]:
+    """Gives the levels of the vmap and of the gradient transform inside it."""
     caching = torch.is_autocast_cache_enabled()
     with (
         _torch.vmap_increment_nesting(size, "different") as vmap_level,
-        branches.watching(vmap_level),
-        padding.in_one_run(vmap_level, branches, plan, notes),
         _torch.grad_increment_nesting() as grad_level,
         _torch.enable_inplace_requires_grad(True),
         torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
@@ -87,8 +84,12 @@ class Run:
         inputs = [problem.alias(tensor) for tensor in problem.batch.rows(rows)]
         shared, own = self._written_state(size)
 
-        transforms = _transforms(size, self._branches, self._plan, self.notes)
-        with transforms as (level, grad_level), ExitStack() as stack:
+        with (
+            transforms(size) as (level, grad_level),
+            self._branches.watching(level),
+            padding.in_one_run(level, self._branches, self._plan, self.notes),
+            ExitStack() as stack,
+        ):
             self.escapes.start()
             watch = stack.enter_context(
                 self._watching(inputs, [*shared.values(), *own.values()], level)
@@ -195,12 +196,9 @@ class Run:
             notes.wish(NEW_GRAPHS)
             if any(map(_torch.function_of, graph_nodes(loss))):
                 raise RuntimeError("an autograd.Function may use up what it has kept for backward")
-        # From a seed that the samples share, the gradient of a penalty is computed and held once.
-        if mixed and OWN_SEEDS not in aids:
+        if shared := mixed and OWN_SEEDS not in aids:
             notes.wish(OWN_SEEDS)
-            seed = torch.ones((), dtype=loss.dtype, device=loss.device)
-        else:
-            seed = torch.ones_like(loss)
+        seed = seed_for(loss, shared)
         for left in reversed(range(passes)):
             try:
                 if self._problem.jacobian:
@@ -213,6 +211,11 @@ class Run:
             with unwatched():
                 stream.end_pass(rest)
         return stream
+
+
+def seed_for(loss: Tensor, shared: bool) -> Tensor:
+    """From a seed that the samples share, the gradient of a penalty is computed and held once."""
+    return torch.ones((), dtype=loss.dtype, device=loss.device) if shared else torch.ones_like(loss)
 
 
 def backward(

@@ -25,6 +25,7 @@ ORDER = [
     "opacus",
     "_diagnose",
     "_api",
+    "_compile",
     "_plan",
     "_fallback",
     "_step",

@@ -1,0 +1,54 @@
+"""The private names of PyTorch's compiler. To import them takes seconds, so only `_compile` does."""
+
+import traceback
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from batchrules._compat import _torch
+
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+TooManyGraphs = torch._dynamo.exc.FailOnRecompileLimitHit
+_OPTIONS = {
+    # The bound rests on measuring what was rounded, so no cast to 16 bits may be dropped.
+    "emulate_precision_casts": True,
+    "size_asserts": False,  # Dynamo's guards have seen to the inputs.
+}
+# Python's side effects inside a checkpoint happen once, in the forward pass. transformers has some.
+# A call makes this setting, and returns the function that undoes it.
+allow_side_effects = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True
+)
+
+
+def user_stack(error: BaseException) -> Sequence[traceback.FrameSummary]:
+    """The frames that Dynamo was tracing when it gave up, from the outermost."""
+    return getattr(error, "real_stack", None) or ()
+
+
+def enters_a_transform(node: fx.Node) -> bool:
+    """Dynamo writes a transform's level into the graph, so it cannot run inside another."""
+    return getattr(node.target, "__name__", "").endswith(("_nesting", "_enter_dual_level"))
+
+
+def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """Its ATen operators, found on tensors without data."""
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def compiled(graph: fx.GraphModule, inputs: Sequence[Tensor], weights: Container[int]) -> Any:
+    """A CUDA graph reads the inputs at the places `weights` where they lie, and copies the rest."""
+
+    def inner(module: fx.GraphModule, lifted: Sequence[Any], **options: Any) -> Any:
+        constants = len(lifted) - len(inputs)  # They have been put in front.
+        static = [i for i in range(len(lifted)) if i < constants or i - constants in weights]
+        return compile_fx_inner(module, lifted, **{**options, "static_input_idxs": static})
+
+    on_gpu = any(each.is_cuda for each in inputs)
+    options = {**_OPTIONS, "triton.cudagraphs": on_gpu}
+    with _torch.without_dispatch_modes():
+        return compile_fx(graph, list(inputs), inner_compile=inner, config_patches=options)

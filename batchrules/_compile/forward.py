@@ -1,0 +1,76 @@
+"""Runs the graph that Dynamo has captured, inside the transforms, while a step is traced."""
+
+from collections import deque
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from batchrules._compat import _compiler, _torch
+from batchrules._compile.refusal import Refusal, place_in
+from batchrules._plan import causes
+
+
+class Forward(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            return super().run_node(n)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Refusal(causes.first_line(error), place_in(n.stack_trace)) from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not _compiler.CHECKPOINT:
+            return super().call_function(target, args, kwargs)
+        body, *inputs = args
+        run = lambda *values: Forward(body).run(*values)
+        options: Any = {"use_reentrant": False, "preserve_rng_state": False}
+        return checkpoint(run, *inputs, context_fn=_taped, **options)
+
+
+def _taped() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    """A graph cannot rewind a generator, so a checkpoint keeps what it has drawn."""
+    draws: list[Any] = []
+    return _Recording(draws), _Replaying(draws)
+
+
+def _draws(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _copied(values: Any) -> Any:
+    """The model may write to a draw. The compiler drops the copy if it does not."""
+    return _torch.pytree.tree_map_only(Tensor, lambda each: each.detach().clone(), values)
+
+
+class _Recording(_torch.TorchDispatchMode):
+    def __init__(self, draws: list[Any]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _draws(func):
+            self._draws.append(_copied(result))
+        return result
+
+
+class _Replaying(_torch.TorchDispatchMode):
+    def __init__(self, draws: list[Any]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __enter__(self) -> Any:
+        self._waiting = deque(self._draws)  # Each backward pass recomputes.
+        return super().__enter__()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _draws(func):
+            return func(*args, **(kwargs or {}))
+        drawn = self._waiting.popleft()
+        return args[0].copy_(drawn) if _torch.writes_to_first(func) else _copied(drawn)
