@@ -1,4 +1,4 @@
-"""The option `compile` of `clipped_grad`: which calls are compiled, and what becomes of the rest."""
+"""The option `compile` of `clipped_grad`: which calls are compiled, and which run eagerly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

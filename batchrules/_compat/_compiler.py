@@ -1,4 +1,4 @@
-"""The private names of PyTorch's compiler. To import them takes seconds, so only `_compile` does."""
+"""The private names of PyTorch's compiler. Only `_compile` imports them, as that is slow."""
 
 import traceback
 from collections.abc import Callable, Container, Sequence
