@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from batchrules._reductions import clipping
 from batchrules._reductions.bundles import Bundle, Key
 from batchrules._reductions.clipped_sum import Totals
 from batchrules._reductions.clipping import Sums
 from batchrules._reductions.gradient import Layout
-from batchrules._sharding.shards import ANY, Shards, entered
+from batchrules._sharding.shards import Shards
 
 
 def tries(shards: Shards | None) -> Iterator[Totals]:
@@ -27,19 +27,6 @@ def tries(shards: Shards | None) -> Iterator[Totals]:
         yield totals
         if not shards.wait(bool(totals.unsettled)):
             return
-
-
-def of_other_ranks(model: nn.Module, caller: str) -> dict[Tensor, Tensor] | None:
-    """Takes part in their next call, with no samples. Returns the sums of the sharded parameters.
-
-    If all ranks have come here instead, it returns None.
-    """
-    with entered(model, caller, ANY) as shards:
-        if not shards:
-            return None
-        for _ in tries(shards):
-            pass
-        return {shards.parameters[i]: shards.total(i, None) for i in shards.wholes}
 
 
 class _Sending(Sums):

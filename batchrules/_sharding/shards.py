@@ -17,7 +17,6 @@ from batchrules._sharding import units
 from batchrules._sharding.meetings import Ask, Ended, Meetings
 from batchrules._sharding.weights import Weights
 
-ANY = -1
 _KEY = "TESTING_ONLY_GenericWrapper"
 _local = threading.local()
 
@@ -112,10 +111,7 @@ def changed(parameters: list[Tensor], change: Callable[[Tensor], Tensor]) -> Ite
 
 @contextmanager
 def entered(model: nn.Module, caller: str, terms: object) -> Iterator[Shards | None]:
-    """Inside, the model has whole parameters. All ranks enter, and they must have equal `terms`.
-
-    A rank whose terms are `ANY` joins the call of others. If there is none, it gets None.
-    """
+    """Inside, the model has whole parameters. All ranks enter, and they must have equal `terms`."""
     if not (found := units.checked(model, caller)):
         yield None
         return
@@ -123,12 +119,8 @@ def entered(model: nn.Module, caller: str, terms: object) -> Iterator[Shards | N
     with torch.inference_mode(False):
         shards = Shards(model, found)
     try:
-        checksum = ANY if terms == ANY else zlib.crc32(repr((caller, terms, sizes)).encode())
-        calls = set(shards.meet(Ask.START, checksum)) - {(Ask.START, ANY)}
-        if not calls:
-            yield None
-            return
-        if len(calls) > 1:
+        checksum = zlib.crc32(repr((caller, terms, sizes)).encode())
+        if len(set(shards.meet(Ask.START, checksum))) > 1:
             raise ValueError(
                 f"{caller}: the ranks of a sharded model must make the same call, with the same "
                 "max_norm and the same trainable parameters"

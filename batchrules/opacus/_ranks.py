@@ -59,7 +59,7 @@ def expect_one_model(parameters: list[Tensor]) -> None:
 def _digest(value: Any) -> int:
     if isinstance(value, Tensor):
         content = value.cpu().resolve_conj().flatten().contiguous().view(torch.uint8).numpy()
-        value = value.shape, hashlib.sha256(content).digest()
+        value = value.shape, hashlib.sha256(content.data).digest()
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
 
 
@@ -68,8 +68,9 @@ def digests(sampling: Sampling) -> list[int]:
 
     A field that differs between two readings under one seed has a generator of its own.
     """
-    rows, loader = sampling.rows, sampling.loader
-    dataset, collate = unwrapped(loader.dataset), loader.collate_fn.collate  # type: ignore[attr-defined]
+    loader: Any = sampling.loader
+    rows = sampling.rows
+    dataset, collate = unwrapped(loader.dataset), loader.collate_fn.collate
     some = sorted({i * (len(rows) - 1) // (_RECORDS - 1) for i in range(_RECORDS)})
 
     def read() -> list[int]:

@@ -62,7 +62,7 @@ def has_more(own: bool, device: torch.device) -> bool:
 def joined_call(model: nn.Module, max_norm: Any, **options: Any) -> ClippedGradients:
     """Takes part in the other ranks' next call with no samples, to get its shards of theirs."""
     nothing = torch.empty(0, device=next(model.parameters()).device)
-    loss = lambda model, x: (x.sum(), {}) if options.get("has_aux") else x.sum()
+    loss: Any = lambda model, x: (x.sum(), {}) if options.get("has_aux") else x.sum()
     return clipped_grad(model, loss, max_norm, **options)(nothing)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from numbers import Number
@@ -36,9 +37,9 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return changed
     result = copy.copy(value)
-    assign: Any = type(value).__setitem__ if isinstance(value, Mapping | list) else None
+    assign: Any = operator.setitem if isinstance(value, Mapping | list) else object.__setattr__
     for key, child in changed.items():
-        (assign or object.__setattr__)(result, key, child)
+        assign(result, key, child)
     return result
 
 

@@ -48,7 +48,7 @@ class WrappingOptimizer(DPOptimizer):
         return state | {"step_hook": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WrappingOptimizer":
         """The copy shares the generator. With one of its own it would repeat the noise."""

@@ -36,7 +36,7 @@ def padded_length(length: int, is_coarse: bool) -> int:
 
 
 class Padding:
-    """Pads only where that leaves the loss as it is. Nothing here depends on any record."""
+    """Pads only where the model is known to mask that. Nothing here depends on any record."""
 
     def __init__(self, trainer: Any, model: Any, has_own_loss: bool) -> None:
         config, collator = getattr(model, "config", None), trainer.data_collator
@@ -57,7 +57,7 @@ class Padding:
         self._has_decoder = config.is_encoder_decoder
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-        self._is_causal = causal in (each.__name__ for each in type(base).__mro__)
+        self._is_causal = any(each.__name__ == causal for each in type(base).__mro__)
         self._is_causal &= getattr(config, "is_decoder", True) and not has_own_loss
         limits = [getattr(text, name, None) or -1 for name in _LIMITS]
         prompt = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)

@@ -45,6 +45,8 @@ class PrivateTrainer(Trainer):
             Whoever knows their seeds is not bound by epsilon.
     """
 
+    model: Any
+
     def __init__(
         self,
         *args: Any,
@@ -76,7 +78,7 @@ class PrivateTrainer(Trainer):
         self._feeding: Feeding | None = None
         self._has_noise = False  # Whether this call of train() has chosen it.
         for each in *args, kwargs.get("args"):  # DPO then runs its reference on one pair at a time.
-            if getattr(each, "precompute_ref_log_probs", False):
+            if each is not None and getattr(each, "precompute_ref_log_probs", False):
                 each.precompute_ref_batch_size = each.precompute_ref_batch_size or 1
         super().__init__(*args, **kwargs)
         self._check_settings()
@@ -104,7 +106,7 @@ class PrivateTrainer(Trainer):
         if self._has_fused_head:
             model = _trl.PlainHead(model, getattr(self, "use_weighting", False))  # type: ignore[assignment]
         with self.compute_loss_context_manager():
-            return self.compute_loss(model, inputs, num_items_in_batch=count)
+            return self.compute_loss(model, inputs, num_items_in_batch=count)  # type: ignore[return-value]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._check_settings()
