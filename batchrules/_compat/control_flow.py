@@ -117,11 +117,13 @@ def _for_any_sample(active: Any) -> bool:
             return not _torch.has_values(values) or bool(values.any())
 
 
-def scan(_: Any, op: Any, combine: Function, init: Any, xs: Any, held: Any, **__: Any) -> Any:
+def scan(
+    _: Any, op: Any, combine: Function, init: Any, xs: Any, additional_inputs: Any, **__: Any
+) -> Any:
     is_flat = "spec_init" not in getattr(combine, "keywords", ())
 
     def step(carry: Any, row: Sequence[Tensor]) -> tuple[Any, Any]:
-        result = combine(*pytree.tree_leaves(carry), *row, *held)
+        result = combine(*pytree.tree_leaves(carry), *row, *additional_inputs)
         return (result[: len(init)], result[len(init) :]) if is_flat else result
 
     carry, outputs = init, []

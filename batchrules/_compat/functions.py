@@ -67,7 +67,7 @@ def apply(stock: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
     if function is CheckpointFunction:
         return checkpoints.reentrant(*args)
     if function is _torch.CheckpointInputs:  # It only holds tensors, and has no derivative.
-        with _torch.allow_single_level():
+        with _torch.allow_single_level(), _torch.without_forward_mode():
             return _twin(function, old_style, _forward).apply(*args)
     if function is _torch.BackwardHookFunction and kinds[-1] == Transform.Grad:
         with _torch.allow_single_level():

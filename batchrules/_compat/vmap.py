@@ -32,6 +32,7 @@ _REMEDIES = {
     "not implemented for aten::equal": _BRANCH,
     "vmap over torch.allclose": _BRANCH,
     "vmap: inplace arithmetic": _WRITE,
+    "not possible because there exists a Tensor": _WRITE,
     "inplace randomness": _WRITE,
     "mutate a captured Tensor": _WRITE,
     "doesn't work on out=": _WRITE,

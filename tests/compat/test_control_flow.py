@@ -140,6 +140,15 @@ def test_the_three_functions_run_all_samples_at_once(program):
     assert_close(norms, expected["weight"].flatten(1).norm(dim=1))
 
 
+@pytest.mark.parametrize("program", [countdown, recurrence])
+def test_captured_weights_get_their_gradient_in_a_calls_loop_too(program):
+    model, x = nn.Linear(3, 3, bias=False), torch.randn(4, 3)
+    loss = lambda use: lambda m, x: program(use, m.weight, torch.from_numpy(x.numpy()[0]))
+    with pytest.warns(UserWarning, match="loop over samples"):
+        found = batchrules.per_sample_grad(model, loss(ops))(x)
+    assert_same(found, loop_gradients(model, loss(Python), x))
+
+
 def test_a_layer_in_a_branch_stays_factored():
     model, x = nn.Linear(64, 64, bias=False), torch.randn(6, 64)
     loss = lambda m, x: torch.cond(x.sum() > 0, lambda: m(x * x.sum().sqrt()), lambda: -x).sum()
