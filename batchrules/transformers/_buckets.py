@@ -38,9 +38,9 @@ def padded_length(length: int, is_coarse: bool) -> int:
 class Padding:
     """Pads only where the model is known to mask that. Nothing here depends on any record."""
 
-    def __init__(self, trainer: Any, model: Any, has_own_loss: bool) -> None:
+    def __init__(self, trainer: Any, model: Any, has_own_loss: bool, is_coarse: bool) -> None:
         config, collator = getattr(model, "config", None), trainer.data_collator
-        self._is_coarse, self._has_own_loss = trainer.args.torch_compile, has_own_loss
+        self._is_coarse, self._has_own_loss = is_coarse, has_own_loss
         self._pad: int | None = None
         if not isinstance(config, PreTrainedConfig):
             return

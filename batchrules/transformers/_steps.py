@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils.other import is_compiled_module
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.utils.data import DataLoader
@@ -137,7 +138,10 @@ class Steps:
             return loss(model, inputs)
 
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        self._padding = Padding(trainer, model, has_own_loss)
+        compiles = trainer.args.torch_compile or any(map(_is_compiled, trainer.model.modules()))
+        # The others run eagerly, with a warning, so more padding would gain nothing.
+        has_graphs = compiles and settings.user_column is None and not trainer.is_fsdp_enabled
+        self._padding = Padding(trainer, model, has_own_loss, has_graphs)
         clipped = functools.partial(
             self._optimizer.clipped_grad,
             model,
@@ -147,8 +151,8 @@ class Steps:
             normalize=settings.normalize,
             group_by=None if settings.user_column is None else "users",
         )
-        self._eager = clipped()
-        if trainer.args.torch_compile:
+        self._eager = clipped(compile=False)
+        if compiles:
             self._compiled = clipped(compile=True)
 
     def _function_for(self, bucket: Bucket) -> Any:
@@ -183,6 +187,11 @@ class Steps:
             optimizer.zero_grad()
         # The Trainer leaves an empty batch's NaN out of its log.
         return torch.cat(losses).nanmean()
+
+
+def _is_compiled(layer: nn.Module) -> bool:
+    """By `torch.compile(layer)`, or by `layer.compile()`."""
+    return is_compiled_module(layer) or getattr(layer, "_compiled_call_impl", None) is not None
 
 
 def _arguments(model: Any) -> Any:
