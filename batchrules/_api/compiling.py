@@ -9,6 +9,7 @@ from torch import Tensor
 from batchrules._api.clippers import Clipper
 from batchrules._api.runner import Call
 from batchrules._compat import _torch
+from batchrules._compile.refusal import Refusal, SwitchedOff
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._plan import causes
 from batchrules._reductions import arithmetic
@@ -73,14 +74,15 @@ class Compiling:
         self, call: Call, bound: Bound, owners: list[int], chunk_size: int | None
     ) -> tuple[tuple[Clipped, list[int]] | None, str | None]:
         """Its result, or else the cause if there is one to tell."""
-        from batchrules._compile import batches, capture, refusal  # They import the compiler.
+        if not self._compiled:
+            from batchrules._compile import batches  # It imports the compiler, which takes seconds.
 
-        self._compiled = self._compiled or batches.Compiled(_clipper)
+            self._compiled = batches.Compiled(_clipper)
         try:
             return self._compiled.run(call.problem, call.snapshot, bound, owners, chunk_size), None
-        except capture.SwitchedOff:
+        except SwitchedOff:
             return None, None
-        except refusal.Refusal as error:
+        except Refusal as error:
             return None, str(error)
         except torch.OutOfMemoryError:
             raise

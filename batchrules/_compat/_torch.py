@@ -148,6 +148,7 @@ def out_dims_by_leaf(out_dims: Any, structure: Any) -> list[int | None]:
 
 
 without_transforms = torch._C._DisableFuncTorch
+any_autocast = torch._C._is_any_autocast_enabled
 without_levels = temporarily_clear_interpreter_stack
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
@@ -287,6 +288,11 @@ address_of = operator.attrgetter("_cdata")  # Of the C++ object.
 version_of = operator.attrgetter("_version")
 assign_data = vars(torch._C.TensorBase)["data"].__set__  # As a function mode sees it.
 can_assign_data = torch._has_compatible_shallow_copy_type  # Module.to asks before it assigns.
+
+
+def product_precision(backend: str) -> str:
+    """`torch.backends.cuda.matmul.fp32_precision` or that of mkldnn, which are slow to read."""
+    return torch._C._get_fp32_precision_getter(backend, "matmul")
 
 
 def contents_follow_header() -> bool:

@@ -56,7 +56,7 @@ class Compiled:
 
         It is None if they all are.
         """
-        tensors = [each.detach().contiguous() for each in _dense(problem.batch.tensors)]
+        tensors = list(map(_plain, problem.batch.tensors))
         # Dynamo's guards would miss a module's first hook.
         key = snapshot.mode, problem.model.hooked, *((t.shape[1:], t.dtype) for t in tensors)
         if key not in self._shapes:
@@ -84,10 +84,11 @@ class Compiled:
             return batch.through([(size, steps[size]) for size in runs])
 
 
-def _dense(tensors: list[Tensor]) -> list[Tensor]:
-    if any(each.is_sparse for each in tensors):
+def _plain(tensor: Tensor) -> Tensor:
+    """With the strides that the first batch of this shape had."""
+    if tensor.is_sparse:
         raise Refusal("Its batch holds a sparse tensor.", None)
-    return tensors
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous()
 
 
 def _settings(bound: Bound) -> tuple[Any, ...]:

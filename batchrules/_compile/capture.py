@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from batchrules._compat import _compiler, scope
 from batchrules._compat._torch import pytree
-from batchrules._compile.refusal import Refusal, innermost, place_in
+from batchrules._compile.refusal import Refusal, SwitchedOff, innermost, place_in
 from batchrules._isolation import interrupts
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._isolation.snapshot import Snapshot
@@ -31,10 +31,6 @@ _CHANGES = (
     "What it reads in Python changes from call to call, and each value needs a graph. Keep such "
     "a number in a tensor."
 )
-
-
-class SwitchedOff(Exception):
-    """The user has told PyTorch to run compiled code eagerly."""
 
 
 class Graph:
@@ -73,7 +69,10 @@ def _entry(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():
         raise SwitchedOff
     # A copy is an output of the graph, even where the loss returns one of its arguments.
-    return pytree.tree_map_only(Tensor, torch.clone, loss(*args, **kwargs))
+    result = loss(*args, **kwargs)
+    if isinstance(result, Tensor):  # This needs fewer guards.
+        return result.clone()
+    return pytree.tree_map_only(Tensor, torch.clone, result)
 
 
 class Capture:

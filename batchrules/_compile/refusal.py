@@ -16,6 +16,10 @@ class Refusal(Exception):
         super().__init__(f"{cause} ({place})" if place else cause)
 
 
+class SwitchedOff(Exception):
+    """The user has told PyTorch to run compiled code eagerly."""
+
+
 def innermost(frames: Iterable[tuple[str, int | None]]) -> Place:
     """Of files and lines from the outermost: the last that is not PyTorch's or ours."""
     own = [(file, line) for file, line in frames if not file.startswith(_torch.INTERNAL)]

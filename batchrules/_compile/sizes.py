@@ -22,6 +22,8 @@ class Sizes:
         """The sizes of the runs for so many rows. None is larger than `most`."""
         if not self._sizes:
             self._sizes.append(min(rows, most or rows))
+        if rows in self._sizes:
+            return [rows]
         runs = self._cheapest(rows)
         waste = _cost(runs) / (rows + _RUN * math.ceil(rows / (most or rows)))
         self._misfits += waste > 1.25

@@ -1,8 +1,9 @@
 """Puts back what a run has set on a model, so that no sample sees another's traces."""
 
 from collections import deque
+from functools import reduce
 from itertools import chain, filterfalse, islice, repeat
-from operator import attrgetter, is_
+from operator import attrgetter, iadd, is_
 from typing import Any
 
 from batchrules._compat import _torch
@@ -47,7 +48,7 @@ class Snapshot:
         self._scripted = {module: _torch.script_attributes(module) for module in model.scripted}
 
     def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(chain(map(dict.values, self._dicts), self._views)))
+        return reduce(iadd, chain(map(dict.values, self._dicts), self._views), [])
 
     def _has_same_contents(self) -> bool:
         now = self._contents()
@@ -58,7 +59,7 @@ class Snapshot:
         return (
             not (self._takes > 1 or self._scripted or any(self._empty))
             and self._has_same_contents()
-            and self._keys == list(chain.from_iterable(self._dicts))
+            and self._keys == reduce(iadd, self._dicts, [])
             and all(len(container) == length for container, length in self._long)
             and self._model.trains_the_same()
         )

@@ -17,10 +17,11 @@ _CPU_TILE, _DEVICE_TILE = 2**19, 2**25
 
 def plain(*devices: str) -> AbstractContextManager[Any]:
     """Without a graph, and without the caller's autocast."""
-    casting = [
-        device for device in {"cpu", *devices} - {"meta"} if torch.is_autocast_enabled(device)
-    ]
-    return _uncast(casting) if casting else torch.no_grad()
+    if not _torch.any_autocast():
+        return torch.no_grad()
+    return _uncast(
+        [each for each in {"cpu", *devices} - {"meta"} if torch.is_autocast_enabled(each)]
+    )
 
 
 @contextmanager
@@ -78,17 +79,22 @@ def product(a: Tensor, b: Tensor) -> Tensor:
             return torch.bmm(a, b, out_dtype=torch.float32)
         if a.dtype == torch.bfloat16 and precision.is_fused(a.device):
             return torch.ops.batchrules._bfloat16_product.default(a, b)
-    dtype = precision.wide(torch.promote_types(a.dtype, b.dtype))
-    return product_in_kind(cast(a, dtype), cast(b, dtype))
+    if a.itemsize == 2 or a.dtype != b.dtype:
+        dtype = precision.wide(torch.promote_types(a.dtype, b.dtype))
+        a, b = cast(a, dtype), cast(b, dtype)
+    return product_in_kind(a, b)
 
 
 def product_in_kind(a: Tensor, b: Tensor) -> Tensor:
     """The same, rounded to the operands' dtype."""
+    if a.shape[0] == b.shape[0] > 1 and not precision.is_fused(a.device):
+        return torch.bmm(a, b)
     return torch.ops.batchrules.linear.default(a, b.mT, None, True)
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    if a.shape[0] == 1 and a.itemsize > 2 and a.dtype == b.dtype:  # BLAS is best at one row.
+    is_wide = a.itemsize > 2 and a.dtype == b.dtype
+    if is_wide and (a.shape[0] == 1 or not precision.is_fused(a.device)):  # BLAS is best at a row.
         return a.mm(b)
     return product(a[None], b[None])[0]
 
@@ -123,7 +129,7 @@ def scaled_factors(left: Tensor, right: Tensor, weights: Tensor) -> tuple[Tensor
     if left.dtype == torch.float16:  # Its range is too small for any weights.
         left, right = left.float(), right.float()
     weights = cast(weights, left.dtype)
-    return (left * weights, right) if left.shape[2] < right.shape[2] else (left, right * weights)
+    return (left * weights, right) if left.shape[-1] < right.shape[-1] else (left, right * weights)
 
 
 def weighted_rows(rows: Tensor, weights: Tensor) -> Tensor:

@@ -100,13 +100,12 @@ def unbundled(one: Mapping[Key, Gradient], layouts: Sequence[Layout]) -> dict[in
 def stack_sum(stack: Gradient, depth: int, weights: Tensor | None, total: Tensor | None) -> Tensor:
     """[depth * R, C], for weights [B] or ones. It is added to `total` in place, if given."""
     layout, pieces = stack.layout, []
-    if weights is not None:
-        weights = weights.repeat(depth).view(-1, 1, 1)
     for block in stack.blocks:  # Several are the groups of a convolution, in the order of the rows.
         left, right = block.operands(layout.wide)
         rows, columns = left.shape[2], right.shape[2]
         if weights is not None:
-            left, right = arithmetic.scaled_factors(left, right, weights)
+            left, right = (each.unflatten(0, (depth, -1)) for each in (left, right))
+            left, right = arithmetic.scaled_factors(left, right, weights.view(-1, 1, 1))
         left, right = left.reshape(depth, -1, rows), right.reshape(depth, -1, columns)
         if total is not None and len(stack.blocks) == 1 and left.dtype == total.dtype:
             total.view(depth, rows, columns).baddbmm_(left.mT, right)

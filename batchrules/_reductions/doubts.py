@@ -20,7 +20,10 @@ class AtOnce:
 
     def places(self, doubts: Tensor, spoilers: Tensor | None = None) -> list[list[int]]:
         """[G, B] -> the group and the sample of each that is to be settled now."""
-        places = [] if doubts.is_meta else doubts.cpu().nonzero().tolist()
+        flags = [] if doubts.is_meta else doubts.tolist()
+        places = [
+            [g, b] for g, row in enumerate(flags) if any(row) for b, on in enumerate(row) if on
+        ]
         self.clippings += 1
         self.found |= bool(places)
         return places

@@ -97,16 +97,16 @@ class Gradient:
         """Of what it holds for each sample, in all."""
         return sum(tensor.nbytes for tensor in self.tensors() if not is_shared(tensor))
 
-    def tensors(self) -> Iterator[Tensor]:
-        if self.dense is not None:
-            yield self.dense
+    def tensors(self) -> list[Tensor]:
+        found = [] if self.dense is None else [self.dense]
         for block in self.blocks:
-            yield block.left
-            yield block.right if isinstance(block.right, Tensor) else block.right.images
+            right = block.right
+            found += block.left, right.images if isinstance(right, Patches) else right
         if self.lookup:
-            yield from (self.lookup.indices, self.lookup.rows)
+            found += self.lookup.indices, self.lookup.rows
         for term in self.deferred:
-            yield from term.tensors()
+            found += term.tensors()
+        return found
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Gradient":
         """With a like tensor for each that came from the backward pass as it is."""

@@ -11,11 +11,13 @@ import functools
 import torch
 from torch import Tensor
 
+from batchrules._compat import _torch
 from batchrules._loader import library
 
 TF32_BITS, BFLOAT16_BITS = 11, 8  # Of the significand.
 
 
+@functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype.to_real(), torch.float32)
 
@@ -27,8 +29,7 @@ def is_fused(device: torch.device) -> bool:
 
 def _setting(device: torch.device) -> str:
     """How PyTorch has been told to multiply float32 matrices: "tf32", "bf16", or else in full."""
-    backend = torch.backends.cuda if device.type in ("cuda", "meta") else torch.backends.mkldnn
-    return str(backend.matmul.fp32_precision)
+    return _torch.product_precision("cuda" if device.type in ("cuda", "meta") else "mkldnn")
 
 
 @functools.cache
