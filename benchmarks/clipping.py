@@ -48,8 +48,10 @@ def plain(task: Task) -> Step:
     return partial(methods.backward, task, *task.batch())
 
 
-def clipped_grad(task: Task) -> Step:
-    clipped = batchrules.clipped_grad(task.model, task.loss, task.max_norm, strict=True)
+def clipped_grad(task: Task, compile: bool = False) -> Step:
+    clipped = batchrules.clipped_grad(
+        task.model, task.loss, task.max_norm, strict=True, compile=compile
+    )
     batch = task.batch()
     return lambda: clipped(*batch).sum
 

@@ -105,9 +105,14 @@ def _llama(layers: int, width: int, vocabulary: int) -> tuple[Any, Tensor]:
 
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": vocabulary}
     config = AutoConfig.for_model(
-        "llama", num_hidden_layers=layers, num_attention_heads=width // 64, **sizes
+        "llama", num_hidden_layers=layers, num_attention_heads=max(width // 64, 2), **sizes
     )
     return AutoModelForCausalLM.from_config(config), torch.randint(vocabulary, (2**14,))
+
+
+def narrow(lora: bool, layers: int = 8) -> Task:
+    model, stream = _llama(layers, 32, 32)
+    return _causal(_with_lora(model) if lora else model, stream, 4, 6)
 
 
 def _checkpointed_llama(layers: int) -> tuple[Any, Tensor]:

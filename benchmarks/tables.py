@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from . import attribution, cases, contest, language
+from . import attribution, cases, contest, host, language
 from .clipping import CLIPPED
 from .contest import Contest
 from .methods import BARE, STORED, Suite
@@ -83,6 +83,7 @@ _FEW_STORED = {label: ["batchrules", "Loop", "PyTorch"] for label in ("ResNet-18
 TABLES = {
     "clipped": of_suite("Clipped sum", CLIPPED, _CLIPPED_TASKS, few=_FEW_CLIPPED),
     "checkpointed": of_suite("Clipped sum", CLIPPED, _CHECKPOINTED, _OURS),
+    "host": of_suite("Clipped sum", host.HOST, host.NARROW, host.HOST.methods),
     "stored": of_suite("Stored gradients", STORED, TASKS, few=_FEW_STORED),
     "bare": of_suite("Stored gradients", BARE, _CHECKPOINTED_LORA, ["vmap(grad)"]),
     "features": _of_pairs("Feature", cases.OFF, cases.ON, cases.FEATURES),
@@ -95,7 +96,16 @@ TABLES = {
     "stored-sweep": of_suite("Stored gradients", STORED, _sweeps(), ["batchrules"]),
 }
 DEFAULT = {
-    "cpu": ["clipped", "checkpointed", "stored", "bare", "features", "losses", "attribution"],
-    "cuda": ["precisions", "clipped", "checkpointed", "stored", "bare"],
+    "cpu": [
+        "clipped",
+        "checkpointed",
+        "host",
+        "stored",
+        "bare",
+        "features",
+        "losses",
+        "attribution",
+    ],
+    "cuda": ["precisions", "clipped", "checkpointed", "stored", "bare", "host"],
 }
 CPU_ONLY = ("features", "losses", "attribution")

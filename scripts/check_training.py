@@ -1,4 +1,4 @@
-"""Checks the parts of private training that differ on a GPU: noise, dropout, the Trainer, NCCL."""
+"""Checks the parts of private training that differ on a GPU: noise, dropout, NCCL, CUDA graphs."""
 
 import argparse
 import copy
@@ -114,6 +114,27 @@ def dropout(device: str, checkpointed: bool) -> None:
     _expect_near("the gradients' slope", gradients @ step, slopes, 1e-2)
 
 
+def compiled(device: str) -> None:
+    """Steps of training on batches of two sizes. Each result is checked after the last step."""
+    layers = [nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 4)]
+    model, steps = nn.Sequential(*layers).to(device), []
+    clipped = batchrules.clipped_grad(model, _squares, _BOUND, strict=True, compile=True)
+    for size in (8, 8, 7, 8, 8):  # A CUDA graph is recorded in the second call.
+        rows = torch.randn(size, 3, 16, device=device)
+        expected = _clipped_mean(model, _squares, rows) * size
+        steps.append((clipped(rows).sum, expected))
+        for name, parameter in model.named_parameters():
+            parameter.data -= steps[-1][0][name] / size
+    for found, expected in steps:
+        _expect_near("the sum", torch.cat([t.flatten() for t in found.values()]), expected, 1e-3)
+    if device == "cuda":
+        from torch._inductor.cudagraph_trees import get_manager
+
+        manager = get_manager(torch.cuda.current_device(), create_if_none_exists=False)
+        if not (manager and any(manager.roots.values())):
+            raise ValueError("no CUDA graph was recorded")
+
+
 def trainer(device: str, bfloat16: bool) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
@@ -170,6 +191,7 @@ CHECKS: dict[str, Callable[[str], None]] = {
     "Noise, secure": partial(noise, secure=True),
     "Dropout": partial(dropout, checkpointed=False),
     "Dropout, checkpointed": partial(dropout, checkpointed=True),
+    "Compiled step": compiled,
     "PrivateTrainer": partial(trainer, bfloat16=False),
     "PrivateTrainer, bfloat16": partial(trainer, bfloat16=True),
     "One rank, data parallel": partial(distributed, sharded=False),

@@ -1,4 +1,4 @@
-"""The step as Inductor runs it. `make check-gpu` runs these on the card, with CUDA graphs."""
+"""The step as Inductor runs it. Where there is a GPU, these run on it too, with CUDA graphs."""
 
 import pytest
 import torch

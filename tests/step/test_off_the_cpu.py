@@ -113,6 +113,34 @@ def test_a_first_call_waits_no_more_for_a_deeper_model():
 
 
 @on_the_device
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"chunk_size": 2}, {"max_norm": {"0": 1.0, "1": 1.0, "2": 1.0}}, {"normalize": True}],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_steady_call_waits_once(options, dtype):
+    model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.LayerNorm(32)).to(dtype)
+    clipped = clipped_grad(model, output_loss, **{"max_norm": 1.0} | options)
+    clipped(torch.randint(50, (6, 3)))
+    ids, before = torch.randint(50, (6, 3)), stand_in.waits()
+    clipped(ids)
+    assert stand_in.waits() == before + 1
+
+
+@on_the_device
+def test_a_sample_in_doubt_that_is_seen_late_changes_nothing_for_the_others():
+    model, x = nn.Sequential(nn.Dropout(), nn.Linear(32, 32)), torch.randn(6, 32)
+    clipped, results = clipped_grad(model, output_loss, 1.0, chunk_size=2), []
+    clipped(x)
+    x[3] = torch.nan
+    for _ in range(2):  # The first looks at its end and runs again. The second looks at once.
+        torch.manual_seed(1)
+        results.append(clipped(x).sum)
+    assert results[0]["1.weight"].isfinite().all()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@on_the_device
 def test_a_parallel_wrapper_still_moves_the_batch_to_its_device():
     model, x = nn.DataParallel(nn.Linear(3, 2), [0]), torch.randn(4, 3)
     expected = {f"module.{k}": g for k, g in loop_gradients(model.module, output_loss, x).items()}
