@@ -27,7 +27,9 @@ class Patch(NamedTuple):
     def place_in(self, module: ModuleType) -> tuple[Any, str] | None:
         """The owner and the name of the attribute, if this release has it."""
         *classes, name = self.path.split(".")
-        owner = functools.reduce(lambda at, each: getattr(at, each, None), classes, module)  # type: ignore[arg-type]
+        owner: Any = module
+        for each in classes:
+            owner = getattr(owner, each, None)
         return (owner, name) if hasattr(owner, name) else None
 
 
