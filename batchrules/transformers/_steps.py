@@ -4,18 +4,17 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils.other import is_compiled_module
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.utils.data import DataLoader
 
-from batchrules.transformers import _trl
-from batchrules.transformers._buckets import COMPILED_LENGTHS, Bucket, Padding, buckets, mapped
+from batchrules.transformers import _compiling, _trl
+from batchrules.transformers._buckets import Bucket, Padding, buckets, mapped
 from batchrules.transformers._records import Carrier, Prepared, Record, users_of
 
 _WORKERS = "num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"
@@ -124,8 +123,7 @@ class Steps:
             **{name: getattr(plain, name) for name in _WORKERS},
         )
         self._eager: Any = None
-        self._compiled: Any = None
-        self._kinds: set[Hashable] = set()  # Of the buckets that have a graph.
+        self._compiled: _compiling.Compiled | None = None
 
     def _begin(self, loss: Callable[..., Tensor], has_own_loss: bool) -> None:
         """This waits for the first step, since the Trainer shards after making its loader."""
@@ -138,7 +136,7 @@ class Steps:
             return loss(model, inputs)
 
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        compiles = trainer.args.torch_compile or any(map(_is_compiled, trainer.model.modules()))
+        compiles = _compiling.is_wanted(trainer)
         # The others run eagerly, with a warning, so more padding would gain nothing.
         has_graphs = compiles and settings.user_column is None and not trainer.is_fsdp_enabled
         self._padding = Padding(trainer, model, has_own_loss, has_graphs)
@@ -153,13 +151,7 @@ class Steps:
         )
         self._eager = clipped(compile=False)
         if compiles:
-            self._compiled = clipped(compile=True)
-
-    def _function_for(self, bucket: Bucket) -> Any:
-        """Records that cannot be padded may have any number of shapes. Only a few are compiled."""
-        if self._compiled and bucket.kind and len(self._kinds) < len(COMPILED_LENGTHS):
-            self._kinds.add(bucket.kind)
-        return self._compiled if bucket.kind in self._kinds else self._eager
+            self._compiled = _compiling.Compiled(model, clipped(compile=True))
 
     def take(
         self, records: list[Record], noise: float, loss: Callable[..., Tensor], has_own_loss: bool
@@ -177,8 +169,11 @@ class Steps:
             inputs = mapped(lambda value: value.to(trainer.args.device), bucket.inputs)
             inputs = _trl.with_reference(trainer, inputs) if records else inputs
             users = {} if self._settings.user_column is None else {"users": bucket.users}
+            clipped = (
+                self._compiled if self._compiled and self._compiled.takes(bucket) else self._eager
+            )
             with _trl.without_metrics(trainer):
-                result = self._function_for(bucket)(inputs, bucket.shapes, **users)
+                result = clipped(inputs, bucket.shapes, **users)
             optimizer.signal_skip_step(bool(waiting))
             optimizer.accumulate(result)
             losses.append(result.losses.float())
@@ -187,11 +182,6 @@ class Steps:
             optimizer.zero_grad()
         # The Trainer leaves an empty batch's NaN out of its log.
         return torch.cat(losses).nanmean()
-
-
-def _is_compiled(layer: nn.Module) -> bool:
-    """By `torch.compile(layer)`, or by `layer.compile()`."""
-    return is_compiled_module(layer) or getattr(layer, "_compiled_call_impl", None) is not None
 
 
 def _arguments(model: Any) -> Any:

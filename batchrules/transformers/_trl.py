@@ -4,6 +4,7 @@ Those losses also gather metrics over the ranks, which no single record can, and
 that vmap cannot follow. So for a step they get stand-ins for both.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 _MODULES = {"SFTTrainer": "sft", "DPOTrainer": "dpo", "RewardTrainer": "reward"}
+_MODES = "training", "gradient_checkpointing"  # The reference runs without these.
 
 
 def name_of(trainer: object) -> str | None:
@@ -38,7 +40,7 @@ class _Nothing:
     def _itself(self, *args: Any, **kwargs: Any) -> "_Nothing":
         return self
 
-    __getitem__ = __mul__ = __and__ = __truediv__ = _itself
+    __getitem__ = __truediv__ = _itself
     append = detach = sum = mean = min = max = _itself
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -94,14 +96,15 @@ class PlainHead:
         kept = slice(-1 if targets is None else None)
         squares = (2 * logits.detach().log_softmax(-1)).logsumexp(-1) if self._weighs else _NOTHING
         aux_loss = getattr(outputs, "aux_loss", None)
+        zeros = torch.zeros_like(shifted[:, kept])
         return SimpleNamespace(
             log_probs=-losses.view(shifted.shape)[:, kept],
             label_mask=shifted[:, kept] != -100,
             log_sum_sq_probs=squares[:, kept],
             aux_loss=0.0 if aux_loss is None else aux_loss,
-            entropy=_NOTHING,
+            entropy=zeros,
             mean_logits=_NOTHING,
-            is_top1=_NOTHING,
+            is_top1=zeros.bool(),
         )
 
 
@@ -131,17 +134,17 @@ def with_reference(trainer: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         getattr(each, "shape", None) == inputs["input_ids"].shape for each in inputs.values()
     )
     size, parts = trainer.args.per_device_train_batch_size if is_text else 1, []
-    modes = {layer: layer.training for layer in model.modules()}
-    try:
-        model.eval()
+    with ExitStack() as undo:
+        # TRL would switch checkpointing off and on again, which adds a hook to the model each time.
+        for layer, name in itertools.product({*model.modules(), *trainer.model.modules()}, _MODES):
+            if vars(layer).get(name) is True:
+                undo.callback(setattr, layer, name, True)
+                setattr(layer, name, False)
         for start in range(0, len(inputs["input_ids"]), size):
             # TRL expects all chosen rows before all rejected ones.
             rows = {
                 k: v[start : start + size].transpose(0, 1).flatten(0, 1) for k, v in inputs.items()
             }
             parts.append(torch.stack(trainer.compute_ref_log_probs(model, rows)))
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
     chosen, rejected = torch.cat(parts, 1)[..., None]
     return {**inputs, "ref_chosen_logps": chosen, "ref_rejected_logps": rejected}

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from compiling import graphs  # noqa: F401
 from one_more_record import expect_the_bound
 from private import QUIET
 from private_language import (
@@ -84,6 +85,16 @@ def test_the_weights_are_those_of_a_loop(name, settings, variant, tmp_path):
     assert_close(found, expected(trainer.model, drawn, 4, loss_of=loss_of))
     assert any(not torch.equal(found[key], start[key]) for key in start)
     assert len(trainer.evaluate()) > 6  # TRL's metrics are back.
+
+
+def test_pairs_are_compiled_with_adapters_and_checkpointing(graphs, tmp_path):  # noqa: F811
+    def trained(**settings):
+        trainer = trainer_for("DPO", tmp_path, settings, "lora")
+        trainer.train()
+        return trainer.model.state_dict()
+
+    assert_close(trained(torch_compile=True, eval_strategy="steps", eval_steps=1), trained())
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("name", ["DPO", "Reward"])
