@@ -1,5 +1,6 @@
 """The private names of PyTorch's compiler. Only `_compile` imports them, as that is slow."""
 
+import re
 import traceback
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -19,15 +20,20 @@ _OPTIONS = {
     "size_asserts": False,  # Dynamo's guards have seen to the inputs.
 }
 # Python's side effects inside a checkpoint happen once, in the forward pass. transformers has some.
-# A call makes this setting, and returns the function that undoes it.
+# Recurrent layers are left to our rules. A call makes these settings, and returns what undoes them.
 allow_side_effects = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-    skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True, allow_rnn=True
 )
 
 
 def user_stack(error: BaseException) -> Sequence[traceback.FrameSummary]:
     """The frames that Dynamo was tracing when it gave up, from the outermost."""
     return getattr(error, "real_stack", None) or ()
+
+
+def explanation(error: BaseException) -> str:
+    """Dynamo's first line is only a title."""
+    return "".join(re.findall(r"^ *Explanation:( .*)", str(error), re.M)[:1])
 
 
 def enters_a_transform(node: fx.Node) -> bool:

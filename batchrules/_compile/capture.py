@@ -116,7 +116,8 @@ class Capture:
             raise
         except Exception as error:
             frames = ((each.filename, each.lineno) for each in _compiler.user_stack(error))
-            raise Refusal(causes.first_line(error), innermost(frames)) from None
+            cause = f"{causes.first_line(error).rstrip('.')}.{_compiler.explanation(error)}"
+            raise Refusal(cause, innermost(frames)) from None
         finally:
             undo()
             hit = vars(_local).pop("hit", None)

@@ -116,7 +116,10 @@ class Kept(_torch.TorchDispatchMode):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         is_ours = func.namespace == "batchrules" and not _torch.writes_to_first(func)
         may_crash = func in _INDEXING and torch.get_num_threads() > 1
-        if not ((is_ours or may_crash) and tensors and all(each.is_cpu for each in tensors)):
+        is_faster = "pool" in func.__name__ and "_backward" in func.__name__  # Than Inductor's.
+        if not (
+            (is_ours or may_crash or is_faster) and tensors and all(each.is_cpu for each in tensors)
+        ):
             return func(*args, **kwargs)
         if func is _aten.index.Tensor and any(each.dtype == torch.bool for each in tensors[1:]):
             return func(*args, **kwargs)

@@ -41,7 +41,7 @@ def own_loss(model, **batch):
 
 
 @paths
-@pytest.mark.parametrize("kind", ["mlp", "cnn", "transformer"])
+@pytest.mark.parametrize("kind", ["mlp", "cnn", "transformer", "lstm"])
 def test_a_small_model_on_new_data_and_new_weights(kind, path):
     small = Small.of(kind)
     with path():
