@@ -104,6 +104,8 @@ def options() -> argparse.Namespace:
     arguments.projected = bool(given & {"store", "dim", "check"})
     if arguments.projected and given & {"curvature", "damping", "refine", "tokens"}:
         parser.error("the options of EK-FAC do not go with --store, --dim or --check")
+    if not all(query.strip() for query in arguments.queries):
+        parser.error("a query is empty")
     if arguments.columns and len(arguments.columns) not in (2, 3):
         parser.error("--columns takes the names of one or two texts, and then that of the label")
     defaults = {"damping": 0.1, "refine": 3, "tokens": 3, "dim": 4096, "check": 32}

@@ -53,10 +53,13 @@ def _fields(
     skipped, first = next((pair for pair in enumerate(file) if pair[1].strip(" \t,;\r\n")), (0, ""))
     delimiter = "\t" if "\t" in first else max(",;", key=first.count)
     is_bare = delimiter == "\t" and not first.startswith('"')
+    # A spreadsheet also quotes a sentence that holds a tab or a line break.
+    is_bare = is_bare and (_is_even(path, bare=True) or not _is_even(path, bare=False))
     reader = csv.reader(
         chain([first], file),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        skipinitialspace=delimiter != "\t",
         strict=True,
     )
     place = lambda: f"{path}:{skipped + reader.line_num}"
@@ -81,6 +84,18 @@ def _fields(
             yield place(), [fields[i] for i in places]
     except csv.Error as error:
         raise SystemExit(f"{place()}: {error}") from None
+
+
+def _is_even(path: Path, bare: bool) -> bool:
+    """Whether all records of a TSV file have equally many fields, when it is read in this way."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        records = csv.reader(
+            file, delimiter="\t", quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL, strict=True
+        )
+        try:
+            return len({len(record) for record in records if any(record)}) < 2
+        except csv.Error:
+            return False
 
 
 def _places(header: list[str], columns: Sequence[str] | None, place: str) -> list[int]:

@@ -23,7 +23,9 @@ def as_tensor(rows: range | Tensor) -> Tensor:
 
 def _integers_or_mask(index: Any) -> Tensor:
     with suppress(TypeError, ValueError, RuntimeError):
-        given = torch.as_tensor(index, device="cpu")
+        # PyTorch refuses a reversed array of NumPy's, such as `argsort()[::-1]`.
+        is_array = hasattr(index, "__array_interface__")
+        given = torch.as_tensor(index.tolist() if is_array else index, device="cpu")
         is_mask = given.dtype == torch.bool
         # An empty list counts as one of floats.
         is_whole = not given.numel() or not (given.is_floating_point() or given.is_complex())

@@ -65,8 +65,10 @@ class LazyGradients:
         self.losses, self.aux = losses, aux
 
     def __getstate__(self) -> dict[str, Any]:
+        """A slice is saved without the other rows, whose memory it shares."""
         with self._computing("pickle"):
-            return {key: vars(self)[key] for key in _STATE}
+            trimmed = dict(zip(self._gradients, map(Mover().gradient, self._gradients.values())))
+            return {key: vars(self)[key] for key in _STATE} | {"_gradients": trimmed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The tensors tell the devices, since `map_location` may have moved them."""
@@ -139,8 +141,12 @@ class LazyGradients:
                 weights = dict.fromkeys(self._gradients, weights)
             self._check_names("sum", "weights", weights)
             for values in weights.values():
-                shape = (self._size, *getattr(values, "shape", ())[1:2])
-                self._check_tensor("sum", "weights", values, shape, real=True)
+                self._check_tensor("sum", "weights", values, None, real=True)
+                if values.dim() > 2 or values.shape[:1] != (self._size,):
+                    raise ValueError(
+                        f"sum: weights must have the shape [{self._size}], or [{self._size}, Q] "
+                        f"for Q sums, not {list(values.shape)}"
+                    )
 
         @functools.cache
         def in_order(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -402,12 +408,12 @@ class LazyGradients:
 
     @staticmethod
     def _check_tensor(
-        method: str, what: str, given: object, shape: tuple[int, ...], real: bool
+        method: str, what: str, given: object, shape: tuple[int, ...] | None, real: bool
     ) -> None:
         if not isinstance(given, Tensor) or (real and given.is_complex()):
             found = given.dtype if isinstance(given, Tensor) else type(given).__name__
             raise TypeError(f"{method}: {what} must be a real tensor, not {found}")
-        if given.shape != shape:
+        if shape is not None and given.shape != shape:
             raise ValueError(
                 f"{method}: {what} must have the shape {list(shape)}, not {list(given.shape)}"
             )

@@ -55,6 +55,7 @@ class Problem(NamedTuple):
             found = type(loss).__name__
         elif loss.numel() != 1:
             found = f"a tensor of shape {list(loss.shape)}"
+            found += ". lazy_jacobian takes several numbers." * (self.name == "lazy_grad")
         elif not loss.is_floating_point():
             found = f"a tensor of {loss.dtype}"
         elif loss.dim() or loss.is_leaf or self.model.holds(loss):

@@ -6,6 +6,7 @@ import io
 import pstats
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -196,6 +197,7 @@ def test_indexing(loss):
     slices = slice(1, 3), slice(None, None, -2), slice(-3, 9, 2)
     cases = [(each, numbers[each]) for each in slices] + [(-1, [3]), ([3, -4, 3], [3, 0, 3])]
     cases += [(torch.tensor([2, 1]), [2, 1]), (torch.arange(4) != 1, [0, 2, 3])]
+    cases += [(np.arange(4)[::-1], [3, 2, 1, 0]), ((np.arange(4) < 1)[::-1], [3])]
     for index, chosen in cases:
         assert len(g[index]) == len(chosen)
         assert_result(g[index], {name: each[chosen] for name, each in rows.items()})
@@ -214,7 +216,8 @@ def test_indexing(loss):
         (lambda g: g[0, 1], TypeError, "of one dimension"),
         (lambda g: g[0.5], TypeError, "an integer"),
         (lambda g: g[None], TypeError, "an integer"),
-        (lambda g: g.sum(torch.ones(3, 2)), ValueError, r"shape \[4, 2\], not \[3, 2\]"),
+        (lambda g: g.sum(torch.ones(3, 2)), ValueError, r"\[4, Q\] for Q sums, not \[3, 2\]"),
+        (lambda g: g.sum(torch.ones(())), ValueError, r"shape \[4\], or"),
         (lambda g: g.sum(torch.ones(4, 2, 2)), ValueError, "must have the shape"),
         (lambda g: g.dot(g.sum()), ValueError, r"lacks the first dimension.*query\[None\]"),
         (lambda g: g.select("twice.bias").covariances(), ValueError, r"has used \(twice.bias\)"),
@@ -243,6 +246,26 @@ def test_a_saved_result_loads_with_the_defaults(loss):
     g = lazy_grad(model, loss, keep_factors=True)(ids)
     assert_result(reloaded(g), loop_gradients(model, loss, ids))
     assert reloaded(g, map_location="meta").sum()["twice.weight"].is_meta
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("loss", [tagging, penalised])
+def test_a_slice_is_saved_without_the_other_rows(loss):
+    model, ids = Tagger(), text()
+    g = lazy_grad(model, loss, keep_factors=True)(ids)
+    rows = loop_gradients(model, loss, ids)
+    assert_result(reloaded(g[1:2]), {name: each[1:2] for name, each in rows.items()})
+
+    def stored(result):
+        held = (t for each in reloaded(result)._gradients.values() for t in each.tensors())
+        return sum({t.data_ptr(): t.untyped_storage().nbytes() for t in held}.values())
+
+    assert stored(g[1:2]) <= stored(g[[1]]) < stored(g)
+
+
+def test_a_loss_of_several_numbers_is_pointed_to_the_jacobian():
+    with pytest.raises(ValueError, match=r"shape \[1, 3\]\. lazy_jacobian takes"):
+        lazy_grad(nn.Linear(2, 3), lambda model, x: model(x))(torch.randn(4, 2))
 
 
 @pytest.mark.cpu_only

@@ -254,6 +254,12 @@ def test_influence(run, tmp_path, classifier):
         rank("--layers", "nothing")
 
 
+def test_an_empty_query_is_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run("attribution.py", "Fine.", " ", "--model", EXAMPLES)
+    assert "a query is empty" in capsys.readouterr().err
+
+
 def test_conjugate_gradients_take_ekfac_to_the_exact_influence(run):
     ekfac = importlib.import_module("ekfac")
     layers = torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2)
@@ -281,6 +287,9 @@ SAID = '"So good," he said'
         (f'sentence\tlabel\n{SAID} \t1\n" dull\t0\n', [(1, SAID), (0, '" dull')]),
         ('Label\tSentence\r\n\t\r\nyes\t"""So good,"" he said"\r\n', [(1, SAID)]),
         ('\ufeffidx,text,label\n7,"""So good,""\nhe said",1\n', [(1, SAID)]),
+        ('text\tlabel\n"so\r\ndull"\t0\n"so\tfine"\t1\n', [(0, "so dull"), (1, "so fine")]),
+        ('text\tlabel\n"so\t0\nfine"\t1\n', [(0, '"so'), (1, 'fine"')]),
+        ('label, sentence\n0, "slow, dull"\n', [(0, "slow, dull")]),
         ("sentence,label\nfine,1.0\n", [(1, "fine")]),
         ("sentence;label\nslow, dull;NO\n", [(0, "slow, dull")]),
         ("index\tquestion\tsentence\tlabel\n0\tWhy?\tSo.\t1\n", [(1, "Why?\tSo.")]),
