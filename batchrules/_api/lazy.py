@@ -75,7 +75,7 @@ class LazyGradients:
         gradients, rows, losses, aux, outline = (state[key] for key in _STATE)
 
         def placed(gradient: Gradient) -> Gradient:
-            device = next(gradient.tensors(), losses).device
+            device = next(iter(gradient.tensors()), losses).device
             return replace(gradient, layout=replace(gradient.layout, device=device))
 
         gradients = {name: placed(each) for name, each in gradients.items()}

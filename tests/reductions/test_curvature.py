@@ -181,7 +181,8 @@ def test_a_vocabulary_is_told_from_an_inner_width():
     assert list(g.covariances()) == ["1.weight", "2.weight"]
     with pytest.raises(ValueError, match="Pass a max_side"):
         g.covariances(max_side=11)
-    assert not kept(nn.Linear(2, 2**14 + 1), output_loss, torch.randn(2, 2)).covariances()
+    with pytest.raises(ValueError, match="too long"):
+        kept(nn.Linear(2, 2**14 + 1), output_loss, torch.randn(2, 2)).covariances()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
