@@ -8,7 +8,7 @@ layout, and no kernel needs a second implementation for tensors without data.
 import functools
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,16 +24,27 @@ _INDEXING |= {_aten.nll_loss_forward.default, _aten.nll_loss2d_forward.default, 
 _INDEXING |= {_aten.scatter.src, _aten.scatter.value, _aten.scatter_add.default, _aten.take.default}
 
 
+class _Result(NamedTuple):
+    shape: list[int]
+    strides: list[int]
+    dtype: str
+    is_shared: bool  # Whether its memory is also another tensor's, so that it has to be copied.
+
+
+# A result of the kernel is absent, or is the same as that at an earlier place, or is described.
+_Layout = None | int | _Result
+
+
 @functools.cache
-def _parsed(text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], list[Any]]:
-    name, arguments, options, layouts = json.loads(text)
-    space, base, overload = name.split(".")
-    operator = getattr(getattr(getattr(torch.ops, space), base), overload)
-    wanted = [(i, tuple(each[1]), each[3]) for i, each in enumerate(layouts) if each]
+def _parsed(text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], list[_Layout]]:
+    name, arguments, options, listed = json.loads(text)
+    operator = functools.reduce(getattr, name.split("."), torch.ops)
+    layouts = [_Result(*each) if isinstance(each, list) else each for each in listed]
+    wanted = [(i, each) for i, each in enumerate(layouts) if isinstance(each, _Result)]
 
     def call(tensors: list[Tensor]) -> list[Tensor]:
         results = _listed(operator(*_filled(arguments, iter(tensors)), **options))
-        return [_laid_out(results[i], strides, is_shared) for i, strides, is_shared in wanted]
+        return [_laid_out(results[i], layout) for i, layout in wanted]
 
     return call, layouts
 
@@ -49,17 +60,20 @@ def _listed(results: Any) -> list[Any]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
-def _laid_out(result: Tensor, strides: tuple[int, ...], is_shared: bool) -> Tensor:
+def _laid_out(result: Tensor, layout: _Result) -> Tensor:
     """Inductor takes a result for memory of its own, which it may use again."""
-    if result.stride() == strides and not is_shared:
+    if list(result.stride()) == layout.strides and not layout.is_shared:
         return result
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    return result.new_empty_strided(result.shape, layout.strides).copy_(result)
 
 
 def _blanks(text: str, _: list[Tensor]) -> list[Tensor]:
     return [
-        torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
-        for shape, strides, dtype, _ in filter(None, _parsed(text)[1])
+        torch.empty_strided(
+            each.shape, each.strides, dtype=getattr(torch, each.dtype), device="cpu"
+        )
+        for each in _parsed(text)[1]
+        if isinstance(each, _Result)
     ]
 
 
@@ -71,23 +85,30 @@ torch.library.register_fake("batchrules::_kernel", _blanks)
 torch.library.register_fake("batchrules::_weighted_product", lambda *_: None)
 
 
-def _layouts(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Of each result, from a run on zeros: the shape, strides and dtype, and if it needs a copy."""
+def _layouts(operator: Any, args: Any, kwargs: Any) -> list[_Layout]:
+    """From a run on zeros."""
     with _torch.untraced():
         zeros = _torch.pytree.tree_map_only(Tensor, _zeros_like, args)
         results = _listed(operator(*zeros, **kwargs))
         given = _torch.pytree.tree_leaves(zeros)
         memories = {_torch.storage_id(each) for each in given if isinstance(each, Tensor)}
-        layouts: list[Any] = [None] * len(results)
+        layouts: list[_Layout] = []
         for i, result in enumerate(results):
-            if result is not None:
-                is_part = result.untyped_storage().nbytes() != result.nbytes
-                is_shared = is_part or _torch.storage_id(result) in memories
-                memories.add(_torch.storage_id(result))
-                strides = (torch.empty_like(result) if is_part else result).stride()
-                dtype = str(result.dtype).removeprefix("torch.")
-                layouts[i] = result.shape, strides, dtype, is_shared
+            same = [j for j in range(i) if _are_same(results[j], result)]
+            if result is None or same:
+                layouts.append(same[0] if same else None)
+                continue
+            is_part = result.untyped_storage().nbytes() != result.nbytes
+            is_shared = is_part or _torch.storage_id(result) in memories
+            memories.add(_torch.storage_id(result))
+            strides = (torch.empty_like(result) if is_part else result).stride()
+            dtype = str(result.dtype).removeprefix("torch.")
+            layouts.append(_Result(list(result.shape), list(strides), dtype, is_shared))
         return layouts
+
+
+def _are_same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and a.dtype == b.dtype and a.is_set_to(b)
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
@@ -128,5 +149,7 @@ class Kept(_torch.TorchDispatchMode):
         if key not in self._texts:
             self._texts[key] = json.dumps([*call, _layouts(func, args, kwargs)])
         found = iter(torch.ops.batchrules._kernel.default(self._texts[key], tensors))
-        results = [each and next(found) for each in _parsed(self._texts[key])[1]]
+        results: list[Tensor | None] = []
+        for each in _parsed(self._texts[key])[1]:
+            results.append(results[each] if isinstance(each, int) else each and next(found))
         return _torch.as_results_of(func, results)
