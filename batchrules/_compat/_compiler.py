@@ -17,6 +17,7 @@ TooManyGraphs = torch._dynamo.exc.FailOnRecompileLimitHit
 _OPTIONS = {
     # The bound rests on measuring what was rounded, so no cast to 16 bits may be dropped.
     "emulate_precision_casts": True,
+    "reorder_for_locality": False,  # The step frees each factor as early as it can.
     "size_asserts": False,  # Dynamo's guards have seen to the inputs.
 }
 # Python's side effects inside a checkpoint happen once, in the forward pass. transformers has some.

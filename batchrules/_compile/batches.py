@@ -136,7 +136,7 @@ class _Batch:
             index = {d: arithmetic.upload(places, d) for d in {t.device for t in self.tensors}}
             tensors = [each.index_select(0, index[each.device]) for each in self.tensors]
         inputs = [
-            tensors[role.index] if type(role) is Row else each
+            tensors[role.number] if type(role) is Row else each
             for each, role in zip(self.inputs, self.roles)
         ]
         real = arithmetic.constant(is_real, self.bound.limits.device, torch.bool)
@@ -167,12 +167,12 @@ class _Batch:
         columns, flags = [], []
         for size, step in steps:
             rows = range(start, min(start + size, total))
-            clipped, own = step(*self.arguments(rows, size, left_out))
+            clipped, flagged = step(*self.arguments(rows, size, left_out))
             if sums:
                 torch._foreach_add_(sums, clipped.sums)
             sums, start = sums or clipped.sums, rows.stop
             columns.append(clipped[1:])
-            flags.append(own)
+            flags.append(flagged)
             del clipped
         if len(steps) > 1 or steps[0][0] > total:
             join = lambda *parts: parts[0] if parts[0] is None else torch.cat(parts)[:total]

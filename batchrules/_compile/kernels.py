@@ -15,6 +15,7 @@ from torch import Tensor
 
 from batchrules._compat import _torch
 from batchrules._loader import library
+from batchrules._step.workarounds.scratch import tensors_in
 
 _TENSOR = "<tensor>"
 _aten = torch.ops.aten
@@ -38,7 +39,7 @@ _Layout = None | int | _Result
 @functools.cache
 def _parsed(text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], list[_Layout]]:
     name, arguments, options, listed = json.loads(text)
-    operator = functools.reduce(getattr, name.split("."), torch.ops)
+    operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
     layouts = [_Result(*each) if isinstance(each, list) else each for each in listed]
     wanted = [(i, each) for i, each in enumerate(layouts) if isinstance(each, _Result)]
 
@@ -90,8 +91,7 @@ def _layouts(operator: Any, args: Any, kwargs: Any) -> list[_Layout]:
     with _torch.untraced():
         zeros = _torch.pytree.tree_map_only(Tensor, _zeros_like, args)
         results = _listed(operator(*zeros, **kwargs))
-        given = _torch.pytree.tree_leaves(zeros)
-        memories = {_torch.storage_id(each) for each in given if isinstance(each, Tensor)}
+        memories = set(map(_torch.storage_id, tensors_in(zeros)))
         layouts: list[_Layout] = []
         for i, result in enumerate(results):
             same = [j for j in range(i) if _are_same(results[j], result)]
@@ -117,6 +117,22 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride())
 
 
+def _is_pooling_gradient(operator: Any) -> bool:
+    """PyTorch's kernels for these are faster than Inductor's too."""
+    name = operator.__name__
+    return operator.namespace == "aten" and "_pool" in name and name.endswith("_backward.default")
+
+
+def _is_kept(operator: Any, tensors: list[Tensor]) -> bool:
+    if not tensors or not all(each.is_cpu for each in tensors):
+        return False
+    if operator in _INDEXING:  # What a mask selects has no fixed shape.
+        has_mask = operator is _aten.index.Tensor and torch.bool in [t.dtype for t in tensors[1:]]
+        return torch.get_num_threads() > 1 and not has_mask
+    is_ours = operator.namespace == "batchrules" and not _torch.writes_to_first(operator)
+    return is_ours or _is_pooling_gradient(operator)
+
+
 class Kept(_torch.TorchDispatchMode):
     """While a step is traced, above the tracer."""
 
@@ -133,17 +149,12 @@ class Kept(_torch.TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, leaves = kwargs or {}, _torch.pytree.tree_leaves(args)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        is_ours = func.namespace == "batchrules" and not _torch.writes_to_first(func)
-        may_crash = func in _INDEXING and torch.get_num_threads() > 1
-        is_faster = "pool" in func.__name__ and "_backward" in func.__name__  # Than Inductor's.
-        if not (
-            (is_ours or may_crash or is_faster) and tensors and all(each.is_cpu for each in tensors)
-        ):
+        kwargs = kwargs or {}
+        if not _is_kept(func, tensors_in(args)):
             return func(*args, **kwargs)
-        if func is _aten.index.Tensor and any(each.dtype == torch.bool for each in tensors[1:]):
-            return func(*args, **kwargs)
+        if _is_pooling_gradient(func) and args[1].is_contiguous():  # It reads only that shape.
+            args = args[0], args[1].new_zeros(()).expand(args[1].shape), *args[2:]
+        tensors = tensors_in(args)
         call = [str(func), _torch.pytree.tree_map_only(Tensor, lambda _: _TENSOR, args), kwargs]
         key = repr((call, [(each.shape, each.stride(), each.dtype) for each in tensors]))
         if key not in self._texts:

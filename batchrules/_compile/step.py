@@ -34,7 +34,7 @@ Role = Any
 
 
 class Row(NamedTuple):
-    index: int  # Among the tensors of the batch.
+    number: int  # Among the tensors of the batch.
 
 
 class Clipping(Protocol):
@@ -106,8 +106,8 @@ class Step:
         if self._is_reused:
             outputs, theirs = [torch.empty_like(each) for each in outputs], outputs
             for dtype in {each.dtype for each in outputs}:  # One launch for each.
-                pairs = [pair for pair in zip(outputs, theirs) if pair[0].dtype == dtype]
-                torch._foreach_copy_(*map(list, zip(*pairs)))
+                alike = [i for i, each in enumerate(outputs) if each.dtype == dtype]
+                torch._foreach_copy_([outputs[i] for i in alike], [theirs[i] for i in alike])
         flags, norms, losses, *rest = outputs
         found = iter(rest)
         aux = self._structure.unflatten([next(found) if is_in else None for is_in in self._present])

@@ -149,7 +149,7 @@ def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
         with_gil(("batchrules_swap", load()))(a, b, object.__basicsize__)
 
 
-def define(schema: str, function: Callable[..., None], *keys: str) -> None:
+def define(schema: str, function: Callable[..., object], *keys: str) -> None:
     """An operator by which the C++ code calls Python. It may be for further dispatch keys."""
     name = _OPERATORS.define(schema)
     for key in ("CompositeExplicitAutograd", *keys):

@@ -125,7 +125,7 @@ class Job:
             rows = self._start_check(rows)
         if not rows:
             return
-        attempt, first = partial(self._attempt, rows), failed and failed.branches
+        attempt, first = partial(self._attempt, rows), failed.branches if failed else None
         if memory.route is not Route.TOGETHER:
             self._alone(rows)
         elif splitting.divide(rows, attempt, self._alone, first):

@@ -88,7 +88,8 @@ class Scaling:
     def __init__(self, groups: Groups, found: norms.Squares, scales: Tensor, gain: Tensor) -> None:
         self._groups, self._found, self._scales = groups, found, scales
         in_half = any(tensor.dtype == torch.float16 for tensor in _tensors(groups))
-        self.gain, self.weights = (gain, scales * gain) if in_half else (None, scales)
+        self.gain = gain if in_half else None
+        self.weights = scales * gain if in_half else scales
         self._owners = [
             owner
             for _, places in found.bunches
