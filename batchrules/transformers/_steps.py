@@ -172,7 +172,7 @@ class Steps:
             clipped = (
                 self._compiled if self._compiled and self._compiled.takes(bucket) else self._eager
             )
-            with _trl.without_metrics(trainer):
+            with _trl.without_metrics(trainer), trainer.compute_loss_context_manager():
                 result = clipped(inputs, bucket.shapes, **users)
             optimizer.signal_skip_step(bool(waiting))
             optimizer.accumulate(result)

@@ -105,8 +105,7 @@ class PrivateTrainer(Trainer):
             _, count = self.get_batch_samples(iter([inputs]), 1, self.args.device)
         if self._has_fused_head:
             model = _trl.PlainHead(model, getattr(self, "use_weighting", False))  # type: ignore[assignment]
-        with self.compute_loss_context_manager():
-            return self.compute_loss(model, inputs, num_items_in_batch=count)  # type: ignore[return-value]
+        return self.compute_loss(model, inputs, num_items_in_batch=count)  # type: ignore[return-value]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._check_settings()

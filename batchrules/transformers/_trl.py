@@ -8,12 +8,11 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 _MODULES = {"SFTTrainer": "sft", "DPOTrainer": "dpo", "RewardTrainer": "reward"}
 _MODES = "training", "gradient_checkpointing"  # The reference runs without these.
@@ -74,6 +73,18 @@ class _Alone:
         return getattr(self._accelerator, name)
 
 
+class _HeadOutputs(NamedTuple):
+    """The first four make the loss. The others are for metrics, which are not taken."""
+
+    log_probs: Tensor
+    label_mask: Tensor
+    log_sum_sq_probs: Any
+    aux_loss: Tensor | float
+    entropy: Tensor
+    mean_logits: _Nothing
+    is_top1: Tensor
+
+
 class PlainHead:
     """The model, with the results of TRL's fused head computed from its logits."""
 
@@ -97,7 +108,7 @@ class PlainHead:
         squares = (2 * logits.detach().log_softmax(-1)).logsumexp(-1) if self._weighs else _NOTHING
         aux_loss = getattr(outputs, "aux_loss", None)
         zeros = torch.zeros_like(shifted[:, kept])
-        return SimpleNamespace(
+        return _HeadOutputs(
             log_probs=-losses.view(shifted.shape)[:, kept],
             label_mask=shifted[:, kept] != -100,
             log_sum_sq_probs=squares[:, kept],
