@@ -128,6 +128,7 @@ class Runner:
             turns.turn(self._model),
             inference or nullcontext(),
             torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),  # A device's thread is not watched.
         ):
             batch, sharded = Batch(args, kwargs, name, private), shards.current()
             model, snapshot = self._scanned()

@@ -135,7 +135,6 @@ class Loop:
         with (
             self.watch.over(watched, self._roles + OWN * len(sample)),
             swaps.swapped(problem.model, list(self._copied.values()), fresh) if fresh else _NOTHING,
-            torch.autograd.set_multithreading_enabled(False),  # A device's thread is not watched.
             self._interruptible,
         ):
             result = work(sample)
@@ -146,9 +145,9 @@ class Loop:
     def _settle(self, fresh: list[Tensor], finished: bool) -> bool:
         """Deals with the run's writes, and tells whether it counts."""
         self.changed = []
-        writes = dict(self.watch.seen.writes)
-        if not writes:
+        if not self.watch.seen.writes:
             return True
+        writes = dict(self.watch.seen.writes)
         names = [*self._parameters, *self._problem.model.state]
         count = len(self._parameters)
         self.written.update(names[i] for i in writes if i >= count)
@@ -175,12 +174,12 @@ class Loop:
     def _differentiate(self, sample: list[Tensor]) -> Sample:
         problem = self._problem
         loss, aux = problem.evaluate(sample)
-        found: list[Tensor | None] = [None] * len(self._trainable)
         if not loss.requires_grad:
-            return Sample(found, loss, aux)
+            return Sample([None] * len(self._trainable), loss, aux)
         if problem.jacobian:
             return Sample(self.backward.jacobian(loss), loss.detach(), aux)
         if problem.sharded:
+            found: list[Tensor | None] = [None] * len(self._trainable)
             self.backward.one_by_one(loss, lambda i, whole: found.__setitem__(i, digest(whole)))
             return Sample(found, loss.detach(), aux)
         gradients = self.backward.gradients(loss, problem.create_graph)

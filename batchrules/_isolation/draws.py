@@ -7,13 +7,19 @@ switches dropout off, and reports the result of every other draw, to be kept or 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
 from batchrules._compat import _torch
 from batchrules._loader import library
 
-_local = threading.local()
+
+class _Thread(threading.local):
+    tape: Any = None
+
+
+_local = _Thread()
 
 
 class Tape:
@@ -25,7 +31,7 @@ class Tape:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        before, _local.tape = getattr(_local, "tape", None), self
+        before, _local.tape = _local.tape, self
         try:
             yield
         finally:
@@ -40,7 +46,7 @@ class Tape:
 
 
 def are_taped() -> bool:
-    return getattr(_local, "tape", None) is not None
+    return _local.tape is not None
 
 
 def _met_draw(drawn: Tensor) -> None:

@@ -1,8 +1,8 @@
 """The Python side of runner/watch.cpp, which sees each operator of a run."""
 
-import ctypes
 import functools
 import json
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,13 @@ from batchrules._loader import library
 NOTED, REFUSED, OWN, KEPT = "nrok"
 
 _KEY = "TESTING_ONLY_GenericMode"
-_local = threading.local()
+
+
+class _Thread(threading.local):
+    watch: Any = None
+
+
+_local = _Thread()
 
 
 class Seen(NamedTuple):
@@ -48,19 +54,21 @@ class Watch:
         # Generators that were passed by name, each with its state before the first draw.
         self.generators: dict[int, tuple[torch.Generator, Tensor]] = {}
 
-    @contextmanager
-    def over(self, tensors: Sequence[Tensor], roles: str) -> Iterator[None]:
-        """One run, on this thread. It has a role for each tensor."""
-        addresses = (ctypes.c_void_p * len(roles))(*map(_torch.address_of, tensors))
+    def over(self, tensors: Sequence[Tensor], roles: str) -> "Watch":
+        """A context manager for one run, on this thread. It has a role for each tensor."""
+        self._addresses = struct.pack(f"{len(roles)}P", *map(_torch.address_of, tensors))
+        self._roles = roles.encode()
+        return self
+
+    def __enter__(self) -> None:
         options = self._level, self._reports_leaves, draws.are_taped(), self._isolates
-        outer, _local.watch = getattr(_local, "watch", None), self
-        self._library.batchrules_watch_begin(addresses, roles.encode(), *options)
-        try:
-            yield
-        finally:
-            self.seen, _local.watch = self.so_far(), outer
-            if failure := self._library.batchrules_watch_end():
-                raise RuntimeError(f"a write to a captured tensor stays: {failure.decode()}")
+        self._outer, _local.watch = _local.watch, self
+        self._library.batchrules_watch_begin(self._addresses, self._roles, *options)
+
+    def __exit__(self, *_: object) -> None:
+        self.seen, _local.watch = _parsed(self._library.batchrules_watch_report()), self._outer
+        if failure := self._library.batchrules_watch_end():
+            raise RuntimeError(f"a write to a captured tensor stays: {failure.decode()}")
 
     def so_far(self) -> Seen:
         """Inside a run."""

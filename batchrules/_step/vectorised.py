@@ -52,7 +52,6 @@ def transforms(size: int) -> Iterator[tuple[int, int]]:
         _torch.vmap_increment_nesting(size, "different") as vmap_level,
         _torch.grad_increment_nesting() as grad_level,
         _torch.enable_inplace_requires_grad(True),
-        torch.autograd.set_multithreading_enabled(False),  # Backward may branch too.
     ):
         try:
             torch.set_autocast_cache_enabled(False)  # It would keep transformed weights.
