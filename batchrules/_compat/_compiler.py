@@ -1,5 +1,6 @@
 """The private names of PyTorch's compiler. Only `_compile` imports them, as that is slow."""
 
+import logging
 import re
 import traceback
 from collections.abc import Callable, Container, Sequence
@@ -20,11 +21,19 @@ _OPTIONS = {
     "reorder_for_locality": False,  # The step frees each factor as early as it can.
     "size_asserts": False,  # Dynamo's guards have seen to the inputs.
 }
-# Python's side effects inside a checkpoint happen once, in the forward pass. transformers has some.
-# Recurrent layers are left to our rules. A call makes these settings, and returns what undoes them.
-allow_side_effects = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-    skip_fwd_side_effects_in_bwd_under_checkpoint=True, allow_rnn=True
-)
+
+
+def capture_settings() -> Callable[[], Callable[[], None]]:
+    """A function that makes Dynamo's settings for a loss, and returns what undoes them."""
+    config: Any = torch._dynamo.config
+    # transformers adds these to every logger. The eager run of a first call has shown their text.
+    once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    return config._make_closure_patcher(
+        # Python's side effects inside a checkpoint happen once. transformers has some.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        allow_rnn=True,  # Recurrent layers are left to our rules.
+        ignore_logging_functions=config.ignore_logging_functions | once,
+    )
 
 
 def user_stack(error: BaseException) -> Sequence[traceback.FrameSummary]:
@@ -40,6 +49,11 @@ def explanation(error: BaseException) -> str:
 def enters_a_transform(node: fx.Node) -> bool:
     """Dynamo writes a transform's level into the graph, so it cannot run inside another."""
     return getattr(node.target, "__name__", "").endswith(("_nesting", "_enter_dual_level"))
+
+
+def is_a_setting(node: fx.Node) -> bool:
+    """Whether it calls a function that gives no tensor, as to enter or leave autocast."""
+    return node.op == "call_function" and not isinstance(node.meta.get("example_value"), Tensor)
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:

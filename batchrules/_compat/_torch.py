@@ -414,9 +414,17 @@ unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
 pre_hooks = operator.attrgetter("_forward_pre_hooks")
 
 
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS]
+
+
 def count_hooks(module: Any) -> tuple[int, ...]:
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return tuple(len(vars(module).get(kind, ())) for kind in kinds)
+    return tuple(len(vars(module).get(kind, ())) for kind in _HOOKS)
+
+
+def count_global_hooks() -> tuple[int, ...]:
+    """Those that every module calls."""
+    return tuple(map(len, _GLOBAL_HOOKS))
 
 
 def cached_parametrizations() -> dict[tuple[int, str], Any]:

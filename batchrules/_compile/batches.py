@@ -57,8 +57,10 @@ class Compiled:
         It is None if they all are.
         """
         tensors = list(map(_plain, problem.batch.tensors))
-        # Dynamo's guards would miss a module's first hook.
-        key = snapshot.mode, problem.model.hooked, *((t.shape[1:], t.dtype) for t in tensors)
+        if any(map(_torch.hooks_of, problem.model.parameters)):
+            raise Refusal("A parameter has a hook.")
+        hooks = problem.model.hooked, _torch.count_global_hooks()  # Dynamo would miss a first one.
+        key = snapshot.mode, hooks, *((t.shape[1:], t.dtype) for t in tensors)
         if key not in self._shapes:
             if len(self._shapes) == _MOST_SHAPES:
                 raise Refusal(_SHAPES, None)
@@ -72,7 +74,7 @@ class Compiled:
             roles = _roles(problem, sample, inputs)
             runs = shape.sizes.cover(problem.batch.size, chunk_size)
             batch = _Batch(problem, tensors, graph, list(inputs), roles, bound)
-            settings = graph, roles, tuple(owners), _settings(bound)
+            settings = graph, roles, _unused(problem, roles), tuple(owners), _settings(bound)
             steps = shape.steps.setdefault(settings, {})
             for size in set(runs) - steps.keys():
                 arguments = batch.arguments(range(min(size, problem.batch.size)), size)
@@ -103,12 +105,17 @@ def _roles(problem: Problem, sample: list[Tensor], inputs: Sequence[Tensor]) -> 
     model = problem.model
     known = model.numbers | {id(tensor): Row(i) for i, tensor in enumerate(sample)}
     roles = tuple(map(known.get, map(id, inputs)))
-    if any(map(_torch.hooks_of, model.parameters)):
-        raise Refusal("A parameter has a hook.")
     for tensor in [each for each, role in zip(inputs, roles) if role is None]:
         if tensor.grad_fn is not None:
             raise Refusal("It reads a tensor that has a graph from before the call.")
     return roles
+
+
+def _unused(problem: Problem, roles: Sequence[Role]) -> tuple[Any, ...]:
+    """Dynamo has no guard for a parameter that the loss does not read. Its sum is of zeros."""
+    parameters = problem.model.parameters
+    unused = (parameters[i] for i in sorted(set(range(len(parameters))).difference(roles)))
+    return tuple((each.shape, each.dtype, each.device) for each in unused)
 
 
 @dataclass

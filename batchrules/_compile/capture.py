@@ -17,7 +17,8 @@ from torch import Tensor, fx
 
 from batchrules._compat import _compiler, scope
 from batchrules._compat._torch import pytree
-from batchrules._compile.refusal import Refusal, SwitchedOff, innermost, place_in
+from batchrules._compile.forward import Unwinding
+from batchrules._compile.refusal import BadData, Refusal, SwitchedOff, innermost, place_in
 from batchrules._isolation import interrupts
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._isolation.snapshot import Snapshot
@@ -50,11 +51,24 @@ class Graph:
         noise = TorchRandomState()
         try:
             with Watch(isolates=True).over([], ""), scope.in_call():
-                outputs = pytree.tree_map_only(Tensor, Tensor.detach, list(self.module(*inputs)))
+                outputs = list(Unwinding(self.module).run(*inputs))
+            outputs = pytree.tree_map_only(Tensor, Tensor.detach, outputs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise BadData(causes.first_line(error)) from error
         finally:
             noise.rewind()
         _local.hit = self, inputs, outputs
         return outputs
+
+    def reattach(self) -> None:
+        """Makes a copy of each leaf of the result, where `_entry` has detached it."""
+        outputs = self.module.graph.output_node().args[0]
+        for node in [outputs[place] for place in self.places if place is not None]:
+            if (node.op, node.target) != ("call_method", "detach"):
+                raise Refusal("Its result is of a subclass of Tensor.")
+            node.target = "clone"
 
     def result(self, outputs: Sequence[Any]) -> Any:
         """What the loss returns."""
@@ -68,11 +82,12 @@ def _backend(module: fx.GraphModule, _: object) -> Graph:
 def _entry(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():
         raise SwitchedOff
-    # A copy is an output of the graph, even where the loss returns one of its arguments.
+    # Each leaf becomes an output of the graph, even where the loss returns one of its arguments.
+    # It is detached, or Dynamo would refuse `requires_grad_()`, which checkpointed LoRA calls.
     result = loss(*args, **kwargs)
     if isinstance(result, Tensor):  # This needs fewer guards.
-        return result.clone()
-    return pytree.tree_map_only(Tensor, torch.clone, result)
+        return result.detach()
+    return pytree.tree_map_only(Tensor, lambda leaf: leaf.detach(), result)
 
 
 class Capture:
@@ -82,6 +97,7 @@ class Capture:
         # Dynamo keeps its graphs, and counts them against its limit, by the code object.
         entry = FunctionType(_entry.__code__.replace(), dict(globals()))
         self._entry = torch.compile(entry, backend=_backend, fullgraph=True, dynamic=False)
+        self._make_settings = _compiler.capture_settings()
 
     def __call__(
         self, problem: Problem, snapshot: Snapshot, sample: list[Tensor]
@@ -100,24 +116,27 @@ class Capture:
             alive = [weakref.ref(outputs[i]) for i in places.values()]
             del result, leaves, outputs
             if not (kept := [i for i, ref in zip(places.values(), alive) if ref() is not None]):
+                graph.reattach()
                 graph.blanks = blanks
                 return graph, inputs
         maker = graph.module.graph.output_node().args[0][kept[0]]
         raise Refusal(_KEEPS, place_in(maker.stack_trace))
 
     def _run(self, problem: Problem, snapshot: Snapshot, sample: list[Tensor]) -> tuple[Any, Any]:
-        entry, undo = partial(self._entry, problem.loss), _compiler.allow_side_effects()
+        entry, undo = partial(self._entry, problem.loss), self._make_settings()
         try:
             with scope.in_call(False), interrupts.Allowed():
                 result = problem.batch.call(entry, problem.model.module, sample)
         except _compiler.TooManyGraphs:
             raise Refusal(_CHANGES, _start_of(problem.loss)) from None
-        except (SwitchedOff, MemoryError, torch.OutOfMemoryError):
+        except (SwitchedOff, BadData, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             frames = ((each.filename, each.lineno) for each in _compiler.user_stack(error))
             cause = f"{causes.first_line(error).rstrip('.')}.{_compiler.explanation(error)}"
-            raise Refusal(cause, innermost(frames)) from None
+            place = innermost(frames)
+            place = _start_of(problem.loss) if place is causes.IN_THE_MODEL else place
+            raise Refusal(cause, place) from None
         finally:
             undo()
             hit = vars(_local).pop("hit", None)

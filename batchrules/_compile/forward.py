@@ -1,7 +1,7 @@
-"""Runs the graph that Dynamo has captured, inside the transforms, while a step is traced."""
+"""Runs the graph that Dynamo has captured: once on real data, and while a step is traced."""
 
 from collections import deque
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -11,12 +11,39 @@ from torch.utils.checkpoint import checkpoint
 from batchrules._compat import _compiler, _torch
 from batchrules._compile.refusal import Refusal, place_in
 from batchrules._plan import causes
+from batchrules._step.workarounds.scratch import tensors_in
 
 
-class Forward(fx.Interpreter):
+class Unwinding(fx.Interpreter):
+    """A `with` block of the loss is two nodes here. After an error, the second must still run."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
+
+    def run(self, *inputs: Any, **options: Any) -> Any:
+        self._node: fx.Node | None = None
+        try:
+            return super().run(*inputs, **options)
+        except BaseException:
+            self._leave_blocks()
+            raise
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._node = n
+        return super().run_node(n)
+
+    def _leave_blocks(self) -> None:
+        """Runs the later nodes that neither take nor give a tensor."""
+        is_plain = lambda node: node in self.env and not tensors_in(self.env[node])
+        for node in (each for each in self.graph.nodes if self._node and each > self._node):
+            if _compiler.is_a_setting(node) and all(map(is_plain, node.all_input_nodes)):
+                with suppress(Exception):
+                    self.env[node] = super().run_node(node)
+
+
+class Forward(Unwinding):
+    """Inside the transforms."""
 
     def run_node(self, n: fx.Node) -> Any:
         try:

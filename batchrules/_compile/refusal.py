@@ -16,6 +16,10 @@ class Refusal(Exception):
         super().__init__(f"{cause} ({place})" if place else cause)
 
 
+class BadData(RuntimeError):
+    """The graph has raised on this batch, as for an index out of range. The next may pass."""
+
+
 class SwitchedOff(Exception):
     """The user has told PyTorch to run compiled code eagerly."""
 

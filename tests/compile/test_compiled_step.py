@@ -53,15 +53,15 @@ def test_a_small_model_on_new_data_and_new_weights(kind, path):
             small.module.load_state_dict(weights, assign=True)
 
 
-@pytest.mark.parametrize("form", ["tied", "lora", "checkpointed"])
+@pytest.mark.parametrize("form", ["tied", "checkpointed", "checkpointed lora"])
 def test_a_padded_language_model(form):
-    model = language_model("LlamaForCausalLM", tie_word_embeddings=True, use_cache=False)
-    if form == "lora":
+    model = language_model("LlamaForCausalLM", tie_word_embeddings=True)
+    if "checkpointed" in form:  # It then logs that it uses no cache.
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    if "lora" in form:
         peft = pytest.importorskip("peft")
         config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(model, config)
-    if form == "checkpointed":
-        model.train().gradient_checkpointing_enable({"use_reentrant": False})
     data = padded_batch()
     assert_as_eager(compiled(model, own_loss)(**data), model, own_loss, **data)
 
@@ -104,9 +104,13 @@ def test_a_change_in_python_is_seen():
         lambda: model.__setitem__(1, nn.Sigmoid()),
         lambda: model[0].weight.requires_grad_(False),
         lambda: model[1].register_forward_hook(lambda _, x, y: 2 * y),
+        lambda: setattr(model[1], "unused", nn.Parameter(torch.ones(2))),
+        lambda: setattr(model[1], "unused", nn.Parameter(torch.ones(3))),
     ]
     for change in changes:
         change()
+        assert_as_eager(clipped(*data), model, loss, *data)
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: y + 1):
         assert_as_eager(clipped(*data), model, loss, *data)
 
 

@@ -8,6 +8,7 @@ import torch
 from compiling import assert_as_eager, compiled, graphs  # noqa: F401
 from per_sample import output_loss
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchrules import clipped_grad
 
@@ -82,9 +83,33 @@ def test_a_hook_that_a_parameter_gets_later_is_called():
     model, x = nn.Linear(3, 3), torch.randn(6, 3)
     clipped = clipped_grad(model, output_loss, 0.5, compile=True)
     clipped(x)
-    model.bias.register_hook(lambda grad: 0 * grad)
-    found, [warning] = warnings_of(clipped, x)
+    with model.bias.register_hook(lambda grad: 0 * grad):
+        found, [warning] = warnings_of(clipped, x)
     assert "hook" in str(warning.message) and not found.sum["bias"].any()
+
+
+def test_a_passing_obstacle_does_not_end_the_compiling():
+    model, ids = nn.Embedding(5, 3), torch.randint(5, (6, 3))
+    clipped = compiled(model, output_loss)
+    clipped(ids[:, :2])
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        clipped(ids + 5)
+    with model.weight.register_hook(torch.neg), pytest.raises(RuntimeError, match="hook"):
+        clipped(ids)
+    assert_as_eager(clipped(ids), model, output_loss, ids)
+
+
+def test_a_refusal_inside_a_block_of_the_loss_leaves_that_block():
+    def loss(model, x):
+        with torch.no_grad(), torch.autocast("cpu"), sdpa_kernel(SDPBackend.MATH):
+            scale = x[x.abs() >= 0].sum()
+        return output_loss(model, x) * scale
+
+    model, x = nn.Linear(3, 3), torch.randn(6, 3)
+    with pytest.warns(match="cannot be compiled"):
+        found = clipped_grad(model, loss, 0.5, compile=True)(x)
+    assert torch.backends.cuda.flash_sdp_enabled() and not torch.is_autocast_enabled("cpu")
+    assert_as_eager(found, model, loss, x)
 
 
 def test_a_write_to_a_parameter_that_begins_later_is_refused():

@@ -15,7 +15,9 @@ def graphs(monkeypatch):
     from batchrules._compat import _compiler
 
     found = []
-    monkeypatch.setattr(_compiler, "compiled", lambda graph, *_: found.append(graph) or graph)
+    monkeypatch.setattr(
+        _compiler, "compiled", lambda graph, *_: found.append(graph) or graph.forward
+    )
     return found
 
 
