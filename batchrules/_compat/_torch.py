@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import inspect
 import operator
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -112,6 +113,25 @@ def unbatched(tensor: Tensor, level: int, size: int) -> Tensor:
     return _functorch._remove_batch_dim(_functorch.unwrap_if_dead(tensor), level, size, 0)
 
 
+def for_each_sample(tensor: Tensor, like: Sequence[Any] | None = None) -> Tensor:
+    """Batched by every running vmap, or by those that batch one of `like`. It may be a copy."""
+
+    def vmaps_of(value: Any) -> set[int]:
+        layers = _layers(value) if isinstance(value, Tensor) else ()
+        return {level_of(layer) for layer in layers if _functorch.is_batchedtensor(layer)}
+
+    wanted = None if like is None else set().union(*map(vmaps_of, like))
+    for each in _functorch.get_interpreter_stack() or ():
+        level = each.level()
+        is_wanted = each.key() == Transform.Vmap and (wanted is None or level in wanted)
+        if is_wanted and level not in vmaps_of(tensor):
+            size = _functorch.CVmapInterpreterPtr(each).batchSize()
+            with without_function_modes(), without_transforms():
+                everyone = torch.ones(size, dtype=torch.bool, device=tensor.device)
+            tensor = torch.where(batched(everyone, level), tensor, tensor)
+    return tensor
+
+
 def tracked(tensor: Tensor, level: int) -> Tensor:
     """As a tensor of the gradient transform at this level."""
     return _functorch._wrap_for_grad(tensor, level)
@@ -206,6 +226,20 @@ def without_own_history(tensor: Tensor) -> Tensor:
 
 def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextmanager
+def without_checkpoint_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    taken = []
+    try:
+        while (top := saved_tensor_hooks()) and inspect.getmodule(top[0]) is checkpoint:
+            taken.append(top)
+            autograd._pop_saved_tensors_default_hooks()
+        yield
+    finally:
+        for hooks in reversed(taken):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 @contextmanager

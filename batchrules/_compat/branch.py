@@ -23,17 +23,26 @@ _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "embedding", "matmul", "__m
 _LOOKUPS = {
     *("__getitem__", "__setitem__", "gather", "index_select", "take", "take_along_dim"),
     *("scatter", "scatter_", "scatter_add", "scatter_add_", "index_add", "index_add_"),
-    *("index_put", "index_put_", "one_hot", "cross_entropy", "nll_loss"),
+    *("index_put", "index_put_", "one_hot", "cross_entropy", "nll_loss", "embedding_bag"),
+    *("index_copy", "index_copy_", "index_fill", "index_fill_", "index_reduce", "index_reduce_"),
+    *("scatter_reduce", "scatter_reduce_", "put", "put_", "multi_margin_loss"),
 }
 _DIVISIONS = {
     *("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__"),
     *("remainder", "fmod", "floor_divide", "div"),
+    *("remainder_", "fmod_", "floor_divide_", "div_", "__imod__", "__ifloordiv__"),
 }
 _FACTORISATIONS = {
     *("cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve", "linalg_pinv"),
-    *("linalg_eigh", "linalg_eigvalsh", "linalg_svd", "linalg_svdvals"),
+    *("linalg_eigh", "linalg_eigvalsh", "linalg_svd", "linalg_svdvals", "svd", "pinverse"),
+    *("linalg_eig", "linalg_eigvals", "linalg_lstsq", "linalg_lu_factor", "linalg_matrix_rank"),
+    *("linalg_matrix_norm", "linalg_norm", "linalg_cond", "linalg_matrix_power", "matrix_power"),
+    "cholesky_inverse",
 }
-_CHECK_THEIR_FIRST = _FACTORISATIONS | {"one_hot", "__rmod__", "__rfloordiv__"}
+_OF_PROBABILITIES = {"binary_cross_entropy", "bernoulli", "multinomial", "poisson", "normal"}
+_CHECK_THEIR_FIRST = {"one_hot", "embedding_bag", "__rmod__", "__rfloordiv__"}
+_CHECK_THEIR_FIRST |= _FACTORISATIONS | _OF_PROBABILITIES
+_CHECK_VALUES = _CHECK_THEIR_FIRST | _LOOKUPS | _DIVISIONS
 # These ask about the very tensor, or change it, so they must not get its gate.
 _OF_THE_TENSOR = {
     *("size", "dim", "numel", "stride", "__len__", "is_floating_point", "is_complex"),
@@ -75,7 +84,7 @@ class Branch(TorchFunctionMode):
                 args = *args[:place], self._or(args[place], 0), *args[place + 1 :]
                 return self.made(self._or(func(*args, **kwargs), 0))
         args, kwargs = self.gated((args, kwargs))
-        if name in _LOOKUPS or name in _DIVISIONS or name in _FACTORISATIONS:
+        if name in _CHECK_VALUES:
             first = 0 if name in _CHECK_THEIR_FIRST else 1
             harmless = lambda tensor: self._harmless(name, tensor)
             rest, kwargs = pytree.tree_map_only(Tensor, harmless, (args[first:], kwargs))
@@ -91,6 +100,8 @@ class Branch(TorchFunctionMode):
         if name in _FACTORISATIONS and tensor.dim() > 1:
             options: Any = {"dtype": tensor.dtype, "device": tensor.device}
             return self._or(tensor, torch.eye(tensor.size(-2), tensor.size(-1), **options))
+        if name in _OF_PROBABILITIES and tensor.is_floating_point():
+            return self._or(tensor, 0.5)
         if tensor.dtype in (torch.int32, torch.int64):
             return self._or(tensor, int(name in _DIVISIONS))
         return tensor

@@ -135,6 +135,14 @@ def transform(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _torch.allow_requires_grad(before)
 
 
+def reverse_transform(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside a checkpoint it saves its own tensors, since its backward pass needs them at once."""
+    if not _torch.saved_tensor_hooks():
+        return transform(stock, *args, **kwargs)
+    with _torch.without_checkpoint_hooks():
+        return transform(stock, *args, **kwargs)
+
+
 def any_ran() -> bool:
     return scope.thread.checkpointed and scope.transformed()
 

@@ -8,13 +8,14 @@ fails on transformed tensors. Plain code needs no such list. These functions rep
 import functools
 import inspect
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._compat import _torch, scope
+from batchrules._compat import _torch, scope, vmap
 from batchrules._compat._torch import pytree
 from batchrules._compat.branch import Branch
 from batchrules._loader import library
@@ -30,15 +31,16 @@ def cond(_: Any, op: Any, pred: Any, yes: Function, no: Function, operands: Any)
 def switch(_: Any, op: Any, index: Any, branches: Sequence[Function], operands: Any) -> Any:
     """Where samples may differ, every branch runs for all of them."""
     if not isinstance(index, Tensor):
-        return branches[index](*operands)
+        return _call(branches[index], operands)
     values = _torch.innermost(index)
     if values.numel() == 1 and _torch.has_values(values):
         with _torch.without_function_modes(), _torch.without_transforms():
             chosen = int(values)
-        return branches[chosen](*operands)
+        return _call(branches[chosen], operands)
 
     masks = [index.reshape(()) == number for number in range(len(branches))]
-    results = [Branch(mask).run(branch, *operands) for mask, branch in zip(masks, branches)]
+    results = [_call(branch, operands, mask=mask) for mask, branch in zip(masks, branches)]
+    results = [_in_order_of(results[0], result) for result in results]
     if len(forms := {_form(result): None for result in results}) > 1:
         if library.is_on(library.Mode.BRANCH_ON_VALUES):  # The batch can be split.
             return branches[int(index)](*operands)
@@ -47,6 +49,43 @@ def switch(_: Any, op: Any, index: Any, branches: Sequence[Function], operands: 
     for mask, result in zip(masks[1:], results[1:]):
         merged = pytree.tree_map(functools.partial(_where, mask), result, merged)
     return merged
+
+
+def _call(function: Function, operands: Any, *others: Any, mask: Any = None) -> Any:
+    """With a `mask`, it counts only for those samples.
+
+    These functions may not change their operands, so they fill a buffer by writing to its clone.
+    If vmap refuses that, each sample gets a buffer of its own. A call's runner does so by itself.
+    """
+
+    def run(operands: Any) -> Any:
+        if mask is not None:
+            return Branch(mask).run(function, *operands, *others)
+        return function(*operands, *others)
+
+    try:
+        return run(operands)
+    except RuntimeError as error:
+        if scope.thread.in_call or not vmap.is_shared_write(error):
+            raise
+    own = lambda tensor: _torch.for_each_sample(tensor) if tensor.dim() else tensor
+    return run(pytree.tree_map_only(Tensor, own, operands))
+
+
+def _in_order_of(model: Any, tree: Any) -> Any:
+    """Leaves are matched by their place, so equal dicts must list their keys in one order."""
+    if isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys():
+        is_plain = type(tree) in (dict, OrderedDict)
+        pairs = ((key, _in_order_of(model[key], tree[key])) for key in model)
+        return type(tree)(pairs) if is_plain else tree
+    if (
+        isinstance(model, tuple | list)
+        and isinstance(tree, tuple | list)
+        and len(model) == len(tree)
+    ):
+        build = getattr(tree, "_make", type(tree))  # A named tuple has its own way.
+        return build(list(map(_in_order_of, model, tree)))
+    return tree
 
 
 def _form(tree: Any) -> str:
@@ -76,6 +115,8 @@ def while_loop(
     """It turns while any sample goes on. A sample that has finished keeps its values."""
     state, results = list(carried), list(carried)
     structure, active = None, True
+    given = inspect.isfunction(body) and inspect.getclosurevars(body).nonlocals.get("in_spec")
+    model = given.unflatten(carried)[0] if given else ()
     while True:
         goes_on = test(*state, *held)
         if isinstance(goes_on, Tensor) and not _torch.has_values(_torch.innermost(goes_on)):
@@ -87,11 +128,13 @@ def while_loop(
         active = active & goes_on
         if not _for_any_sample(active):
             break
-        if not _torch.is_batched(active):
-            state, structure = pytree.tree_flatten(body(*state, *held))
-            results = state
+        mask = active if _torch.is_batched(active) else None
+        turned = _call(body, state, *held, mask=mask)
+        is_bare = len(model) == 1 and isinstance(turned, dict)
+        new, structure = pytree.tree_flatten(_in_order_of(model[0] if is_bare else model, turned))
+        if mask is None:
+            state = results = new
             continue
-        new, structure = pytree.tree_flatten(Branch(active).run(body, *state, *held))  # type: ignore[arg-type]
         if _form(new) != _form(state):
             raise _mismatch("the inputs and outputs of while_loop's body", _form(state), _form(new))
         results = [_where(active, *pair) for pair in zip(new, results)]  # type: ignore[arg-type]
@@ -101,7 +144,6 @@ def while_loop(
     if structure is not None:
         return structure.unflatten(results)
     results = pytree.tree_map_only(Tensor, Tensor.clone, results)
-    given = inspect.isfunction(body) and inspect.getclosurevars(body).nonlocals.get("in_spec")
     return given.unflatten(results)[0] if given else tuple(results)
 
 
@@ -120,11 +162,16 @@ def _for_any_sample(active: Any) -> bool:
 def scan(
     _: Any, op: Any, combine: Function, init: Any, xs: Any, additional_inputs: Any, **__: Any
 ) -> Any:
-    is_flat = "spec_init" not in getattr(combine, "keywords", ())
+    given = getattr(combine, "keywords", {}).get("spec_init")
+    is_flat = given is None
+    model = None if is_flat else given.unflatten(init)
 
     def step(carry: Any, row: Sequence[Tensor]) -> tuple[Any, Any]:
-        result = combine(*pytree.tree_leaves(carry), *row, *additional_inputs)
-        return (result[: len(init)], result[len(init) :]) if is_flat else result
+        result = _call(combine, pytree.tree_leaves(carry), *row, *additional_inputs)
+        if is_flat:
+            return result[: len(init)], result[len(init) :]
+        carry, output = result
+        return _in_order_of(model, carry), output
 
     carry, outputs = init, []
     for row in zip(*(x.unbind() for x in xs)):
@@ -140,7 +187,7 @@ def scan(
 
 
 def map_rows(_: Any, op: Any, function: Function, xs: Any, held: Any, **__: Any) -> Any:
-    return _stacked([function(*row, *held) for row in zip(*(x.unbind() for x in xs))])
+    return _stacked([_call(function, (*row, *held)) for row in zip(*(x.unbind() for x in xs))])
 
 
 def _stacked(trees: list[Any]) -> Any:

@@ -41,7 +41,7 @@ class SetupContext:
     def __get__(self, _: object, function: Any) -> Any:
         if not (_torch.any_transform() and scope.transformed()):
             return self._undefined
-        _old_forwards.add(function.forward)
+        _old_forwards.add(getattr(function.forward, "__func__", function.forward))
         return self
 
 
@@ -53,7 +53,7 @@ class Inspect(ModuleType):
 
     @staticmethod
     def _signature(function: Any, **options: Any) -> inspect.Signature:
-        if function in _old_forwards:
+        if getattr(function, "__func__", function) in _old_forwards:
             return _ANY_ARGUMENTS
         return inspect.signature(function, **options)
 
@@ -134,10 +134,23 @@ def _backward(function: Any, ctx: Any, *gradients: Any) -> Any:
     with _torch.enable_inplace_requires_grad(True):  # It may take a gradient of its own.
         is_once = lambda each: getattr(each, "__code__", None) is _ONCE
         if not is_once(inspect.unwrap(method, stop=is_once)):
-            return method(ctx, *gradients)
+            return _with_own_gradients(method, ctx, *gradients)
         # Its own way to refuse a second derivative works at one level, and not on batched tensors.
-        once = _Methods(lambda _, *each: method(ctx, *each), _refuse_twice, _refuse_twice)
+        once = _Methods(
+            lambda _, *each: _with_own_gradients(method, ctx, *each), _refuse_twice, _refuse_twice
+        )
         return _record(once, gradients)
+
+
+def _with_own_gradients(method: Callable[..., Any], /, *args: Any) -> Any:
+    """A method that calls `autograd.grad` needs a level that records, and vmap's does not."""
+    try:
+        return method(*args)
+    except RuntimeError as error:
+        if "not require grad" not in str(error):
+            raise
+    with _torch.grad_increment_nesting() as level:
+        return pytree.tree_map_only(Tensor, lambda t: _torch.untracked(t, level), method(*args))
 
 
 def _refuse_twice(*_: Any) -> None:
@@ -180,7 +193,8 @@ class _Call:
         fixed = set(map(id, ctx.non_differentiable))
         self.places = [i for i, t in enumerate(outputs) if _is_real(t) and id(t) not in fixed]
         self.zeros = [_zeros_like(output) for output in outputs]
-        leaves, self.structure = pytree.tree_flatten(vars(ctx))
+        is_size = lambda value: isinstance(value, torch.Size)  # It would come back as a tuple.
+        leaves, self.structure = pytree.tree_flatten(vars(ctx), is_size)
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.sources: list[int] = []  # Of each saved tensor, its place among the operands.
 
@@ -267,7 +281,13 @@ def _record(methods: _Methods, args: Sequence[Any]) -> Any:
     with torch.no_grad(), _torch.without_forward_mode():
         for i, output in enumerate(given, len(args)):
             operands[i] = output.clone() if id(output) in dirty else output.detach()
+            # The backward method must get each sample's gradient of a shared output, and no sum.
+            if id(output) not in dirty:
+                operands[i] = _torch.for_each_sample(operands[i], args)
 
-    for place, old, new in zip(call.places, given, _Recorded.apply(call, *operands)):
+    # As in autograd, a tensor that is returned twice counts as the last of those outputs.
+    recorded = dict(zip(map(id, given), _Recorded.apply(call, *operands)))
+    for place, old in zip(call.places, given):
+        new = recorded[id(old)]
         outputs[place] = old.copy_(new) if id(old) in dirty else new
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]

@@ -26,7 +26,10 @@ def for_backward(stock: Function, function: Function, *args: Any, **options: Any
         size = sizes.pop() if len(sizes) == 1 else 0
         if not size:  # PyTorch says what is wrong with them.
             return tuple(old(gradients))
-        with _torch.vmap_increment_nesting(size, "error") as level:
+        with (
+            _torch.vmap_increment_nesting(size, "error") as level,
+            _torch.enable_inplace_requires_grad(True),  # A backward method may recompute.
+        ):
             found = function(tuple(_torch.batched(each, level) for each in gradients))
             return tuple(g if g is None else _torch.unbatched(g, level, size) for g in found)
 

@@ -26,7 +26,7 @@ def _operator(module: str, name: str, replacement: control_flow.Function) -> Pat
 
 
 _FUNC, _CHECKPOINT = "torch._functorch.eager_transforms", "torch.utils.checkpoint"
-_TRANSFORM = when(enabled, checkpoints.transform)
+_REVERSE = when(enabled, checkpoints.reverse_transform)
 _MASKS = when(hugging_face.may_hide_masks, hugging_face.is_tracing)
 
 PATCHES = (
@@ -43,9 +43,9 @@ PATCHES = (
         "_reparametrize_module",
         when(transformed, checkpoints.lend_weights),
     ),
-    Patch(_FUNC, "grad_and_value_impl", _TRANSFORM),
-    Patch(_FUNC, "_vjp_with_argnums", _TRANSFORM),
-    Patch(_FUNC, "_jvp_with_argnums", _TRANSFORM),
+    Patch(_FUNC, "grad_and_value_impl", _REVERSE),
+    Patch(_FUNC, "_vjp_with_argnums", _REVERSE),
+    Patch(_FUNC, "_jvp_with_argnums", when(enabled, checkpoints.transform)),
     Patch(_FUNC, "_autograd_grad", when(checkpoints.any_ran, checkpoints.last_backward)),
     # autograd.Function.
     Patch("torch.autograd.function", "Function.setup_context", functions.SetupContext),

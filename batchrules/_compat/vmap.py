@@ -25,7 +25,7 @@ _DATA = (
     "runs code that needs NumPy or a data pointer as a loop."
 )
 _REFUSED = "batchrules.per_sample_grad runs such code as it is."
-# By a phrase of the error. Only the wording rests on it.
+# By a phrase of the error. No value rests on it.
 _REMEDIES = {
     ".item() on a Tensor": _BRANCH,
     "data-dependent control flow": _BRANCH,
@@ -49,13 +49,21 @@ _REMEDIES = {
 }
 
 
+def _remedy_for(text: str) -> str | None:
+    return next((remedy for sign, remedy in _REMEDIES.items() if sign in text), None)
+
+
+def is_shared_write(error: RuntimeError) -> bool:
+    return _remedy_for(str(error)) is _WRITE
+
+
 def run(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     instead = scope.thread.run_vmap
     try:
         return checkpoints.transform(partial(instead, stock) if instead else stock, *args, **kwargs)
     except RuntimeError as error:
         text = str(error)
-        remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in text), None)
+        remedy = _remedy_for(text)
         if remedy and error.args == (text,) and "batchrules." not in text:
             error.args = (f"{text}\n{remedy}",)
         raise

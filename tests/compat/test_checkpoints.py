@@ -163,3 +163,13 @@ def test_other_hooks_on_saved_tensors_are_still_refused():
 
     with pytest.raises(RuntimeError, match="saved tensor hooks"):
         grad(loss)(torch.ones(()))
+
+
+@pytest.mark.parametrize("name", ["vmap(grad)", "backward(vmap)", "grad(vmap(grad))"])
+@pytest.mark.parametrize("run", [modern, reentrant])
+def test_a_derivative_inside_a_checkpoint(name, run):
+    def loss(run, w, x):
+        slopes = lambda h: jacrev(lambda h: (h @ w).sin())(h.sin()).cos()
+        return run(slopes, x @ w).sum()
+
+    transforms.agree(name, partial(loss, run), partial(loss, directly))

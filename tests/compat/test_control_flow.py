@@ -115,8 +115,42 @@ def prefixes(use, w, x):
     return use.associative_scan(combine, xs, 0, combine_mode="generic").sum()
 
 
+def keys_in_another_order(use, w, x):
+    body = lambda s: ({"h": s["h"] * w[0, 0], "left": s["left"] - 0.6},)
+    (s,) = use.while_loop(lambda s: s["left"] > 0, body, ({"left": x[0], "h": w[1] @ x},))
+    step = lambda s, token: ({"h": s["h"] * token, "left": s["left"] + 1}, token.clone())
+    s = use.scan(step, {"left": s["left"], "h": s["h"]}, x)[0]
+    s = use.cond(
+        x[1] > 0, lambda: {"a": s["h"] * 2, "b": s["left"]}, lambda: {"b": s["h"], "a": -x[0]}
+    )
+    return s["a"].sin() + s["b"] * w.sum()
+
+
+def filling_buffers(use, w, x):
+    def put(buffer, place):
+        buffer = buffer.clone()
+        buffer[place] = (w[place] @ x).sin()
+        return buffer
+
+    empty, body = torch.zeros(3, dtype=x.dtype), lambda i, buffer: (i + 1, put(buffer, i))
+    first = use.while_loop(lambda i, _: i < (x > 0).sum(), body, (0, empty))[1]
+    second = use.scan(lambda buffer, token: (put(buffer, 1), token * 2), empty, x)[0]
+    third = use.cond(x[0] > 0, lambda buffer: put(buffer, 2), torch.cos, (empty,))
+    return ((first + second * third) * w).sum()
+
+
+def checked_values(use, w, x):
+    def yes():
+        place, root = (x[:1] < 0) * 9, x[0].sqrt()
+        entropy = F.binary_cross_entropy((w @ x * root).sigmoid(), x.sigmoid())
+        return entropy + w.index_fill(0, place, 2).sum() + torch.linalg.matrix_norm(w * root, 2)
+
+    return use.cond(x[0] > 0, yes, lambda: (x @ w).sum())
+
+
 PROGRAMS = [roots, nested_branches, checkpoint_in_a_branch, branch_in_a_checkpoint, countdown]
 PROGRAMS += [recurrence, mapped, prefixes, transforms_in_a_branch]
+PROGRAMS += [keys_in_another_order, filling_buffers, checked_values]
 PROGRAMS += [three_ways] * hasattr(ops, "switch")
 
 

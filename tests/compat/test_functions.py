@@ -74,6 +74,41 @@ class WithTangent(Function):
     backward = jvp = staticmethod(lambda ctx, change: change * ctx.saved_tensors[0].exp())
 
 
+class Pooled(Function):
+    @classmethod
+    def forward(cls, ctx, x):
+        ctx.shape = x.shape
+        return (x.sum(),) * 2
+
+    @classmethod
+    def backward(cls, ctx, first, second):
+        return (first + 2 * second).expand(ctx.shape) / ctx.shape.numel()
+
+
+class Scaled(Function):
+    """Its output is shared where its gradient is not."""
+
+    @staticmethod
+    def forward(ctx, weight, scale):
+        ctx.save_for_backward(scale)
+        return weight.clone()
+
+    backward = staticmethod(lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None))
+
+
+class Recomputing(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(x.tanh(), x, gradient)
+
+
 @torch.library.custom_op("batchrules_tests::cube", mutates_args=())
 def cube(x: Tensor) -> Tensor:
     return torch.from_numpy(x.detach().numpy() ** 3)
@@ -102,6 +137,7 @@ STEPS = {
     "in place": in_place,
     "without a vmap rule": Reversed.apply,
     "custom_op": cube,
+    "class methods, a size, and one output twice": lambda h: h * sum(Pooled.apply(h)),
 }
 through = lambda step: lambda w, x: (step(x @ w) * w[0]).sin().sum()
 
@@ -126,6 +162,11 @@ def test_forward_mode_without_a_formula_raises(step):
 @pytest.mark.parametrize("name", transforms.FIRST_ORDER)
 def test_once_differentiable(name):
     transforms.agree(name, through(Once.apply))
+
+
+@pytest.mark.parametrize("name", transforms.FIRST_ORDER)
+def test_a_shared_output_and_a_backward_method_that_takes_a_gradient(name):
+    transforms.agree(name, lambda w, x: Recomputing.apply(Scaled.apply(w, x) @ x).sum())
 
 
 def test_once_differentiable_refuses_a_second_derivative():
