@@ -8,7 +8,7 @@ reads a whole batch at once is held to the same rule.
 import functools
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
@@ -22,9 +22,11 @@ from batchrules.opacus._secret import Secret, fetched, seeded
 from batchrules.opacus._trees import copied, emptied, leaves
 
 Tensors = dict[str, Tensor]
-# A field that is the same in so many runs alone, and other in a third of as many in the batch, has
-# not been changed by chance. A sound random collator gives that once in 300,000 trials at most.
-_RUNS = 48
+# A trial collates the record four times alone and once in its batch. If chance changes a field, it
+# does so eight times in the batch before once alone in one of 400,000 examinations.
+_ALONE, _CHANGES, _TRIALS = 4, 8, 200
+# The middle two thirds of two such samples of one distribution lie apart once in 10^10 times.
+_SAMPLE = 48
 _PAIRED_RUNS = 12
 _FIRST_BATCHES, _FIRST_ROWS = 4, 8  # So many rows of the first batches are compared, and later two.
 
@@ -79,14 +81,29 @@ class _Comparison:
     def __init__(self, collate: Callable[[Any], Any], name: str) -> None:
         self._collate, self._name, self.batches = collate, name, 0
         self._random: set[str] = set()  # The fields that vary by chance, by path.
+        self._padded = Counter[str]()  # How often the padding of each has been examined.
 
     def check(self, records: list[Any], batch: Tensors) -> None:
         self.batches += 1
         count, last = _FIRST_ROWS if self.batches <= _FIRST_BATCHES else 2, len(records) - 1
+        padded = set()
         for row in sorted({i * last // (count - 1) for i in range(count)}):
             alone = self._run([records[row]])
-            if self._changed(alone, batch, len(records)):
-                self._examine(records, row, alone)
+            while self._changed(alone, batch, len(records)):
+                if not (varying := self._examine(records, row, alone)):
+                    break
+                self._random |= varying
+                # Beside the largest record, others do not change the shape that is padded to.
+                *others, largest = sorted(records, key=_size)
+                self._examine_random(largest, others[-3:], varying)
+            for path in self._random.intersection(alone, batch):
+                pair = _by_rows(alone[path], batch[path], len(records))
+                if pair and pair[0].shape[1:] != pair[1].shape[1:]:
+                    padded.add(path)
+        for path in padded:
+            self._padded[path] += 1
+            if self._padded[path] <= _FIRST_BATCHES:
+                self._examine_padding(min(records, key=_size), max(records, key=_size), path)
 
     def _run(self, records: list[Any]) -> Tensors:
         return _tensors(self._collate([copied(each) for each in records]))
@@ -102,38 +119,52 @@ class _Comparison:
                 sizes = {length for each in batch.values() for length in each.shape}
                 if not _close(own, batch[path]) and batch[path].item() not in {size, *sizes}:
                     return path
-            elif _has_rows(own, batch[path], size):
-                places[len(own)] &= _matches(own, batch[path]).cpu()
-                if not places[len(own)].any(1).all():
+            elif pair := _by_rows(own, batch[path], size):
+                rows = len(pair[0])
+                places[rows] &= _matches(*pair).cpu()
+                if not places[rows].any(1).all():
                     return path
         return None
 
-    def _examine(self, records: list[Any], row: int, alone: Tensors) -> None:
-        """Tells chance from the effect of the other records."""
-        varying: set[str] = set()
-        for _ in range(_RUNS):
-            varying.update(_unequal(alone, self._run([records[row]])))
-        if varying - self._random:
-            self._random |= varying
-            # Beside the largest record, others do not change the shape that is padded to.
-            *others, largest = sorted(records, key=_size)
-            self._examine_random(largest, others[-3:], varying)
+    def _examine(self, records: list[Any], row: int, alone: Tensors) -> set[str]:
+        """Tells chance from the effect of the other records. Returns the new random fields."""
         changes = 0
-        for run in range(_RUNS):
-            if path := self._changed(alone, self._run(records), len(records)):
-                changes += 1
-                if changes >= _RUNS // 3:
-                    raise _refusal(self._name, path)
-            elif run >= 8 and not changes:
-                return
+        for _ in range(_TRIALS):
+            again = (self._run([records[row]]) for _ in range(_ALONE))
+            if varying := {path for each in again for path in _unequal(alone, each)} - self._random:
+                return varying
+            path = self._changed(alone, self._run(records), len(records))
+            if path and (changes := changes + 1) == _CHANGES:
+                raise _refusal(self._name, path)
+        return set()
+
+    def _examine_padding(self, short: Any, long: Any, path: str) -> None:
+        """Each entry of a random field must keep its usual values beside a longer record."""
+        runs = ((self._run([short]), self._run([short, long])) for _ in range(_SAMPLE))
+        pairs = [path in a and path in b and _by_rows(a[path], b[path], 2) for a, b in runs]
+        found = [pair for pair in pairs if pair]
+        if len(found) < _SAMPLE or len({(len(own), own.ndim) for own, _ in found}) > 1:
+            return
+        shapes = [each.shape[1:] for pair in found for each in pair]
+        start = slice(None), *(slice(min(sizes)) for sizes in zip(*shapes))
+        (low, high), (other_low, other_high) = (
+            _middle([each[start] for each in sample]) for sample in zip(*found)
+        )
+        for own_low, own_high in zip(low, high):
+            # Where two ranges lie apart, their ends may still differ by rounding alone.
+            above = (other_low > own_high) & ~_close(own_high, other_low)
+            below = (other_high < own_low) & ~_close(own_low, other_high)
+            if (above | below).reshape(len(above), -1).any(1).all():
+                raise _refusal(self._name, path)
 
     def _examine_random(self, record: Any, others: list[Any], paths: set[str]) -> None:
         """With the same random numbers, its row must be the same beside others as beside itself."""
 
-        def run(seed: bytes, companions: list[Any]) -> tuple[Tensors, tuple[float, ...]]:
+        def run(seed: bytes, companions: list[Any]) -> tuple[Tensors, Any]:
             with seeded(seed):
                 batch = self._run([record, *companions])
-                return batch, (torch.rand(()).item(), random.random(), numpy.random.random())
+                state = torch.get_rng_state().numpy().tobytes()
+                return batch, (state, random.getstate(), *numpy.random.randn(3))
 
         changed = []
         for seed in (os.urandom(16) for _ in range(_PAIRED_RUNS)):
@@ -146,7 +177,7 @@ class _Comparison:
                 continue  # The two runs did not get the same numbers.
             for path in paths & own.keys() & mixed.keys():
                 has_rows = own[path].shape[:1] == (len(others) + 1,)
-                if has_rows and not _matches(own[path], mixed[path]).diagonal().any():
+                if has_rows and not _matches(own[path], mixed[path]).any():
                     changed.append(path)
                     break
         if len(changed) >= _PAIRED_RUNS // 3:
@@ -170,8 +201,17 @@ def _tensors(batch: Any) -> Tensors:
 
 
 def _size(record: Any) -> int:
-    sizes = (leaf.numel() if isinstance(leaf, Tensor) else 1 for _, leaf in leaves(record))
-    return sum(sizes)
+    return sum(
+        leaf.numel() if isinstance(leaf, Tensor) else len(leaf) if isinstance(leaf, str) else 1
+        for _, leaf in leaves(record)
+    )
+
+
+def _middle(sample: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """For each entry, the ends of the middle two thirds of its values."""
+    values = torch.stack(sample).real
+    values = (values if values.is_floating_point() else values.long()).sort(0).values
+    return values[len(sample) // 6], values[-1 - len(sample) // 6]
 
 
 def _unequal(first: Tensors, second: Tensors) -> Iterable[str]:
@@ -179,12 +219,15 @@ def _unequal(first: Tensors, second: Tensors) -> Iterable[str]:
     return [path for path, each in first.items() if not same(each, second.get(path))]
 
 
-def _has_rows(own: Tensor, batch: Tensor, size: int) -> bool:
-    """Whether the first dimension counts the records, with one row or several for each."""
+def _by_rows(own: Tensor, batch: Tensor, size: int) -> tuple[Tensor, Tensor] | None:
+    """The two with the records' rows first, if the first or second dimension counts records."""
     if not own.numel() or not own.ndim or own.ndim != batch.ndim:
-        return False
-    is_second = own.ndim > 1 and (own.shape[1], batch.shape[1]) == (1, size) and len(own) > 1
-    return len(batch) == size * len(own) and not is_second
+        return None
+    is_first = len(batch) == size * len(own)
+    is_second = own.ndim > 1 and (own.shape[1], batch.shape[1]) == (1, size)
+    if is_first == is_second:
+        return None
+    return (own, batch) if is_first else (own.transpose(0, 1), batch.transpose(0, 1))
 
 
 def _matches(own: Tensor, batch: Tensor) -> Tensor:

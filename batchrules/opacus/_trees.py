@@ -47,6 +47,15 @@ def _is_flat(value: Any) -> bool:
     return type(value) in (list, tuple) and len(value) > 0 and isinstance(value[0], str | Number)
 
 
+def _is_numbers(value: Any) -> bool:
+    return _is_flat(value) and all(isinstance(each, int | float) for each in value)
+
+
+def _is_table(value: Any) -> bool:
+    """Lists of one length, as a tokenizer pads them if it is asked for no tensors."""
+    return type(value) is list and all(map(_is_numbers, value)) and len(set(map(len, value))) == 1
+
+
 def _is_tensor_collection(value: Any) -> bool:
     """A TensorDict or a tensorclass, whose shallow copy would still hold the same tensors."""
     return isinstance(getattr(value, "batch_size", 0), torch.Size) and hasattr(value, "apply")
@@ -84,7 +93,7 @@ def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
         value = pad_packed_sequence(value, batch_first=True)[0]
     elif isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(value.copy())
-    elif _is_flat(value) and all(isinstance(each, int | float) for each in value):
+    elif _is_numbers(value) or _is_table(value):
         value = torch.tensor(value, dtype=torch.float64)
     if isinstance(value, Tensor):
         yield path, (value.to_padded_tensor(0) if value.is_nested else value.to_dense()).detach()

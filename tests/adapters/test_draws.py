@@ -81,13 +81,27 @@ def on_the_right(rows):
     return pad_sequence(rows, batch_first=True)
 
 
+def on_the_left(rows):
+    return pad_sequence(rows, batch_first=True, padding_side="left")
+
+
+def masked(x):
+    return x.masked_fill(torch.rand_like(x) < 0.15, 9)
+
+
 def mixup(rows):
     x, share = on_the_right(rows), torch.rand(())
     return share * x + (1 - share) * x.roll(1, 0)
 
 
 MIXING = {
-    "left padding": lambda rows: pad_sequence(rows, batch_first=True, padding_side="left"),
+    "left padding": on_the_left,
+    "left padding and masks": lambda rows: masked(on_the_left(rows)),
+    "left padding of random cuts": lambda rows: on_the_left(
+        [row[: len(row) - random.randrange(2)] for row in rows]
+    ),
+    "left padding in lists": lambda rows: {"x": on_the_left(rows).tolist()},
+    "left padding with time first": lambda rows: on_the_left(rows).T,
     "centring": lambda rows: (x := on_the_right(rows)) - x.mean(0),
     "scaling": lambda rows: {"x": [(x := on_the_right(rows)) / x.abs().max()]},
     "cutting": lambda rows: torch.stack([row[: min(map(len, rows))] for row in rows]),
@@ -99,6 +113,12 @@ MIXING = {
 }
 SOUND = {
     "right padding": on_the_right,
+    "masks": lambda rows: masked(on_the_right(rows)),
+    "lists": lambda rows: on_the_right(rows).tolist(),
+    "time first": lambda rows: masked(on_the_right(rows)).T,
+    "noise and sorting": lambda rows: torch.stack(
+        sorted((row[:3] + torch.randn(3) for row in rows), key=sum)
+    ),
     "sorting": lambda rows: on_the_right(sorted(rows, key=len)),
     "noise": lambda rows: on_the_right([row + torch.randn_like(row) for row in rows]),
     "rare masks": lambda rows: (x := on_the_right(rows)) * (torch.rand_like(x) > 0.02),
@@ -114,6 +134,14 @@ def test_a_collator_that_mixes_records_is_refused(name):
     loader = private(counter(), DataLoader(ragged(), 16, collate_fn=MIXING[name])).loader
     with pytest.raises(ValueError, match=r"change another's row.*padding_side='right'"):
         next(iter(loader))
+
+
+def test_a_collator_that_mixes_only_some_batches_is_refused():
+    sometimes = lambda rows: mixup(rows) if random.random() < 0.2 else on_the_right(rows)
+    loader = private(counter(), DataLoader(ragged(), 16, collate_fn=sometimes)).loader
+    with pytest.raises(ValueError, match="change another's row"):
+        for _ in range(100):
+            assert next(iter(loader))[0, 3:].eq(0).all()  # No mixed batch is handed out.
 
 
 @pytest.mark.parametrize("name", SOUND)
