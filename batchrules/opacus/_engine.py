@@ -49,12 +49,25 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 warnings.filterwarnings("ignore", "Secure RNG turned off")
             super().__init__(accountant=accountant)
         self.secure_mode = secure_mode
-        # Opacus's checkpoints go through these two, and its own loading replaces the history.
-        self.accountant.state_dict = self._accountant_state
-        self.accountant.load_state_dict = self.load_state_dict
         self._joined: list[_history.History] = []  # Those that `resume` has taken steps from.
         self._terms: dict[str, str] = {}  # The unit, sampling and randomness of all steps so far.
         self._bound: float | None = None  # Of the last step.
+
+    @property
+    def accountant(self) -> Any:
+        return self._accountant
+
+    @accountant.setter
+    def accountant(self, accountant: Any) -> None:
+        """One that the user puts in takes over the history."""
+        spent = getattr(vars(self).get("_accountant"), "history", [])
+        self._accountant, own = accountant, accountant.history
+        if spent:
+            accountant.history = _history.parsed(spent)
+            self.resume(own)
+        # Opacus's checkpoints go through these two, and its own loading replaces the history.
+        accountant.state_dict = self._accountant_state
+        accountant.load_state_dict = self.load_state_dict
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PrivacyEngine":
         """The steps of a copied optimizer count here too."""
@@ -254,10 +267,11 @@ class PrivacyEngine(opacus.PrivacyEngine):
             raise ValueError("load_state_dict: the state has no history")
         before = _history.parsed(self.accountant.history)
         self.resume(state_dict["history"])
+        terms = {name: state_dict[name] for name in _TERMS if state_dict.get(name)}
         if _history.parsed(self.accountant.history) != before:
-            terms = {name: state_dict[name] for name in _TERMS if state_dict.get(name)}
-            self._terms = _history.weakest(self._terms, {"randomness": "unknown"} | terms)
-            self._bound = state_dict.get("max_norm")
+            terms, self._bound = {"randomness": "unknown"} | terms, state_dict.get("max_norm")
+        if len(state_dict["history"]):  # Steps that look like our own may be on weaker terms.
+            self._terms = _history.weakest(self._terms, terms)
 
     def _accountant_state(self, destination: Any = None) -> dict[str, Any]:
         state = {} if destination is None else destination

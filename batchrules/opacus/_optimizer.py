@@ -85,6 +85,7 @@ class PrivateOptimizer(WrappingOptimizer):
         self._sample_rate, self._terms = sample_rate, terms
         self._first = self._settings()
         self._batch, self._changing = OpenBatch(draws), _Changing()
+        self.follow_wrapped()
 
     def clipped_grad(
         self,
@@ -340,22 +341,27 @@ class PrivateOptimizer(WrappingOptimizer):
         values = {name: getattr(self, name) for name in _SCHEDULED}
         return {name: float(value) for name, value in values.items() if value is not None}
 
+    def _privacy(self) -> dict[str, Any]:
+        return {**self._engine.state_dict(), **self._settings(), "first": self._first}
+
+    def note(self) -> str:
+        return json.dumps(self._privacy())
+
+    def take_note(self, note: str) -> None:
+        """Noise and bound go on as saved, unless they were constant and this run sets others."""
+        saved = json.loads(note)
+        self._engine.load_state_dict(saved)
+        for name in self._first.keys() & saved.keys():
+            first = saved.get("first", {}).get(name)
+            if first == self._first[name] or first != saved[name]:
+                setattr(self, name, saved[name])
+
     def state_dict(self) -> dict[str, Any]:
         """With the accountant's history, so that any framework's checkpoint keeps epsilon."""
-        privacy = {**self._engine.state_dict(), **self._settings(), "first": self._first}
-        return self.with_note({**super().state_dict(), "privacy": privacy}, json.dumps(privacy))
+        return {**super().state_dict(), "privacy": self._privacy()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Noise and bound go on as saved, unless they were constant and this run sets others."""
         state_dict = dict(state_dict)
-        saved = state_dict.pop("privacy", None)
-        if note := self.note_of(state_dict):
-            saved = json.loads(note)
-        if saved:
-            self._engine.load_state_dict(saved)
+        if saved := state_dict.pop("privacy", None):  # A file of 0.2 has no note beside it.
+            self.take_note(json.dumps(saved, default=float))
         super().load_state_dict(state_dict)
-        for name, own in self._first.items():
-            if saved and name in saved:
-                first = saved.get("first", {}).get(name)
-                if first == own or first != saved[name]:
-                    setattr(self, name, saved[name])

@@ -1,6 +1,7 @@
 """What Opacus's optimizer lacks of a PyTorch optimizer: hooks, copies, distributed checkpoints."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 # The helpers of torch.distributed.checkpoint keep only `state` and `param_groups`. They load a
 # string whole, whatever its length, if the live group has its key too.
 _NOTE = "privacy"
+_HOOKS = weakref.WeakKeyDictionary[torch.optim.Optimizer, list[RemovableHandle]]()
 
 
 def _passed_on(name: str) -> Callable[..., RemovableHandle]:
@@ -29,10 +31,6 @@ class WrappingOptimizer(DPOptimizer):
     register_state_dict_post_hook = _passed_on("register_state_dict_post_hook")
     register_load_state_dict_pre_hook = _passed_on("register_load_state_dict_pre_hook")
     register_load_state_dict_post_hook = _passed_on("register_load_state_dict_post_hook")
-
-    def __init__(self, optimizer: torch.optim.Optimizer, **options: Any) -> None:
-        super().__init__(optimizer, **options)
-        self.param_groups[0][_NOTE] = ""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -64,12 +62,42 @@ class WrappingOptimizer(DPOptimizer):
             return False
         return all(each.grad is not None and not each.grad.any() for each in self.params)
 
-    def with_note(self, state_dict: dict[str, Any], note: str) -> dict[str, Any]:
-        first, *others = state_dict["param_groups"]
-        return {**state_dict, "param_groups": [{**first, _NOTE: note}, *others]}
+    def note(self) -> str:
+        """What each saved state holds beside that of the wrapped optimizer."""
+        raise NotImplementedError
 
-    def note_of(self, state_dict: dict[str, Any]) -> str:
-        return state_dict["param_groups"][0].get(_NOTE, "")
+    def take_note(self, note: str) -> None:
+        raise NotImplementedError
+
+    def follow_wrapped(self) -> None:
+        """A script may load into the wrapped optimizer, before or after now, and save from it."""
+        self._take_live_note()
+        # An optimizer of Accelerate's passes these calls on, and has no hooks of its own.
+        inner = getattr(self.original_optimizer, "optimizer", self.original_optimizer)
+        for handle in _HOOKS.pop(inner, ()):  # Those of an earlier make_private.
+            handle.remove()
+        own = weakref.ref(self)
+        _HOOKS[inner] = [
+            inner.register_state_dict_post_hook(
+                lambda _, state: (me := own()) and me._noted(state)
+            ),
+            inner.register_load_state_dict_post_hook(
+                lambda _: (me := own()) and me._take_live_note()
+            ),
+        ]
+
+    def _noted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        first, *others = state_dict["param_groups"]
+        return {**state_dict, "param_groups": [{**first, _NOTE: self.note()}, *others]}
+
+    def _take_live_note(self) -> None:
+        note, self.param_groups[0][_NOTE] = self.param_groups[0].get(_NOTE), ""
+        if note:
+            self.take_note(note)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._noted(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(self.with_note(state_dict, ""))
+        super().load_state_dict(state_dict)
+        self._take_live_note()  # A copy has no hooks.

@@ -71,6 +71,7 @@ WAYS = [
     through_the_optimizer,
     through_distributed_files,
     through_distributed_helpers,
+    lambda a, b, _: b[2].original_optimizer.load_state_dict(a[2].original_optimizer.state_dict()),
     lambda a, b, _: b[0].accountant.load_state_dict(a[0].accountant.state_dict()),
     lambda a, b, _: b[0].load_state_dict(json.loads(json.dumps(a[0].report(1e-5)))),
 ]
@@ -93,6 +94,22 @@ def test_loading_joins_two_histories(load, own, expected, tmp_path):
         load(source, target, tmp_path)
         assert target[0].accountant.history == expected
     assert source[0].accountant.history == [(1, 0.5, 2)]
+
+
+def test_a_state_that_is_loaded_before_make_private_counts():
+    plain = torch.optim.Adam((model := nn.Linear(3, 1)).parameters())
+    plain.load_state_dict(started(2)[2].state_dict())
+    (engine := PrivacyEngine()).make_private(
+        module=model, optimizer=plain, data_loader=DataLoader(range(4)), noise_multiplier=1.0
+    )
+    assert engine.accountant.history == [(1, 0.5, 2)]
+
+
+def test_another_accountant_takes_over_the_history():
+    engine, *_ = started(3)
+    engine.accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
+    engine.accountant.load_state_dict(started(1)[0].accountant.state_dict())
+    assert engine.accountant.history == [(1, 0.5, 3)]
 
 
 @pytest.mark.parametrize("history", [[(1.0, 2.0, 1)], [(1.0, 0.5, -1)], [(1.0, 0.5)], ["abc"]])
@@ -199,7 +216,7 @@ def test_the_report():
         "batchrules": batchrules.__version__,
         "history": [[1.5, 0.5, 2]],
     }
-    weaker, *_ = started(1, poisson_sampling=False, noise_generator=torch.Generator())
+    weaker, *_ = started(1, 1.5, poisson_sampling=False, noise_generator=torch.Generator())
     engine.load_state_dict(weaker.state_dict())
     report = engine.report(1e-5)
     assert (report["sampling"], report["randomness"]) == ("fixed batches", "seeded")
