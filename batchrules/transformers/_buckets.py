@@ -40,32 +40,40 @@ class Padding:
 
     def __init__(self, trainer: Any, model: Any, has_own_loss: bool, is_coarse: bool) -> None:
         config, collator = getattr(model, "config", None), trainer.data_collator
-        self._is_coarse, self._has_own_loss = is_coarse, has_own_loss
+        self._is_coarse = is_coarse
         self._pad: int | None = None
         if not isinstance(config, PreTrainedConfig):
             return
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        has_own_loss |= not type(base).forward.__module__.startswith("transformers.")
+        self._has_own_loss = has_own_loss
         owner = getattr(collator, "tokenizer", collator)
         pad = getattr(owner, "pad_token_id", None)
-        # A loss of the user's own is known to bear only the padding that their collator makes.
-        if has_own_loss and (pad is None or getattr(owner, "padding_side", "right") != "right"):
+        varies = getattr(collator, "padding", True) in (True, "longest")
+        # The user's own loss or model is known to bear only the padding that their collator makes.
+        is_usual = pad is not None and varies and getattr(owner, "padding_side", "right") == "right"
+        if has_own_loss and not is_usual:
             return
         text = config.get_text_config()
         known = getattr(text, "pad_token_id", None)
         self._finds_pad = known is not None and known >= 0  # As a decoder that classifies must.
+        self._finds_pad &= getattr(config, "summary_type", None) not in ("last", "mean")
         choices = (pad, known) if has_own_loss else (known, pad)
         self._pad = next((each for each in choices if each is not None and each >= 0), 0)
         self._has_decoder = config.is_encoder_decoder
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
         causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
         self._is_causal = any(each.__name__ == causal for each in type(base).__mro__)
         self._is_causal &= getattr(config, "is_decoder", True) and not has_own_loss
+        self._is_causal &= not getattr(
+            text, "output_router_logits", False
+        )  # Its loss needs a mask.
         limits = [getattr(text, name, None) or -1 for name in _LIMITS]
         prompt = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
         self._limit = min([each for each in limits if each > 0], default=2**62) - (prompt or 0)
 
     def families(self, inputs: Mapping[str, Any]) -> list[dict[str, int]]:
         """The fields that are padded to one length, each with what pads it."""
-        if self._pad is None:
+        if self._pad is None or "start_positions" in inputs:  # That softmax is over all positions.
             return []
         tensors = {k: v for k, v in inputs.items() if isinstance(v, Tensor) and v.ndim > 1}
         wanted = {"input_ids": {"input_ids": self._pad, **_TOKENS}}

@@ -24,7 +24,6 @@ class Feeding(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._piece: Piece | None = None  # From the loader, and not yet taken.
-        self._tensors: dict[str, Any] = {}  # Its entries, as they came.
         self._records: list[Record] = []
         self._gradients: dict[Tensor, Tensor | None] | None = None
         self._is_fed = self._is_hooked = False
@@ -58,7 +57,7 @@ class Feeding(TrainerCallback):
             inner = getattr(optimizer, "optimizer", optimizer)
             self._undo.enter_context(inner.register_step_pre_hook(self._before_step))
             self._is_hooked = True
-        self._piece, self._tensors = inputs, dict(inputs)
+        self._piece = inputs
         loss = own(model, inputs, *more)
         if self._piece is not None or any(each.grad is not None for each in model.parameters()):
             model.zero_grad()
@@ -75,13 +74,7 @@ class Feeding(TrainerCallback):
     def collect(self, inputs: Mapping[str, Any], is_last: bool) -> list[Record] | None:
         """Gives the whole batch after its last piece. Nothing is computed before that."""
         piece, self._piece = self._piece, None
-        came = self._tensors
-        same = lambda a, b: a is b or (isinstance(a, Tensor) and torch.equal(a.cpu(), b.cpu()))
-        if (
-            piece is None
-            or inputs.keys() != came.keys()
-            or not all(same(inputs[k], came[k]) for k in came)
-        ):
+        if piece is None or not piece.equals(inputs):
             raise ValueError(f"PrivateTrainer: these are not the loader's inputs. {_REMEDY}")
         self._records += piece.records()
         if not is_last:

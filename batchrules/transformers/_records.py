@@ -80,6 +80,12 @@ def largest(tensors: Sequence[Tensor]) -> list[int]:
     return [max(sizes) for sizes in zip(*(each.shape for each in tensors))]
 
 
+def _equal(given: Any, own: Tensor) -> bool:
+    if not isinstance(given, Tensor) or given.shape != own.shape:
+        return False
+    return torch.allclose(given.to(own), own, 0, 0, equal_nan=True)
+
+
 class Piece(dict[str, Any]):
     """Some records of a Poisson batch, as one batch that is padded on the right.
 
@@ -89,13 +95,32 @@ class Piece(dict[str, Any]):
 
     outlines: Sequence[Record] = ()
 
+    def seal(self, entries: Mapping[str, Tensor]) -> "Piece":
+        """Notes its tensors as they were made, so that no later code can mix their rows."""
+        self._made = dict(entries)
+        self._versions = [each._version for each in entries.values()]
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors that come from a worker are new ones."""
+        vars(self).update(state)
+        self.seal(self._made)
+
+    def equals(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether `inputs` has the piece's tensors as they were made, on whichever device."""
+        made = self._made
+        if inputs.keys() != made.keys() or self._versions != [t._version for t in made.values()]:
+            return False
+        return all(inputs[name] is own or _equal(inputs[name], own) for name, own in made.items())
+
     def records(self) -> Iterator[Record]:
-        starts = dict.fromkeys(self, 0)
+        starts = dict.fromkeys(self._made, 0)
         for outline in self.outlines:
             inputs = dict(outline.inputs)
             for name in starts.keys() & inputs.keys():
                 rows, *others = inputs[name]
-                inputs[name] = self[name][starts[name] :][tuple(map(slice, (rows, *others)))]
+                rest = self._made[name][starts[name] :]
+                inputs[name] = rest[tuple(map(slice, (rows, *others)))]
                 starts[name] += rows
             yield Record(inputs, outline.user)
 
@@ -108,7 +133,7 @@ class Carrier:
 
     def __call__(self, records: list[Record]) -> Piece:
         if not records:
-            return Piece(self._empty)
+            return Piece(self._empty).seal(self._empty)
         piece = Piece()
         piece.outlines = [Record(dict(each.inputs), each.user) for each in records]
         for name in records[0].inputs:
@@ -123,4 +148,4 @@ class Carrier:
             for target, part, outline in zip(piece[name].split(rows), parts, piece.outlines):
                 placed(target, part)
                 outline.inputs[name] = tuple(part.shape)
-        return piece
+        return piece.seal(piece)

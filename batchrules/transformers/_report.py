@@ -20,7 +20,7 @@ _KEY = "differential_privacy"
 _HEADING = "## Differential privacy"
 _SECTION = re.compile(rf"\n*{_HEADING}\n.*?(?=\n+#|\Z)", re.S)
 _CARD = {
-    "epsilon": "Epsilon, for all training of these weights",
+    "epsilon": "Epsilon, for all private training of these weights",
     "delta": "Delta",
     "unit": "Unit of privacy",
     "adjacency": "Adjacency",
@@ -70,27 +70,43 @@ def of_checkpoint(folder: Path) -> dict[str, Any]:
         ) from error
 
 
-def _adapters(model: nn.Module) -> list[Any]:
-    return list(getattr(model, "peft_config", {}).values())
-
-
 def carried(model: nn.Module) -> Iterator[dict[str, Any]]:
-    """What the model says that its weights have spent."""
-    config = getattr(model, "config", None)
-    states = [vars(model).get(_KEY), getattr(config, _KEY, None)]
+    """What the model and its parts say that their weights have spent."""
+    layers = list(model.modules())
+    configs = {id(layer.config): layer.config for layer in layers if _has_config(layer)}.values()
+    states = [vars(layer).get(_KEY) for layer in layers]
+    states += [getattr(config, _KEY, None) for config in configs]
     yield from filter(None, states)
-    yield from filter(None, ((each.auto_mapping or {}).get(_KEY) for each in _adapters(model)))
-    source = getattr(config, "name_or_path", "")
-    if not any(states) and source and Path(source, _FILE).exists():  # A config of 0.2 has none.
-        yield of_checkpoint(Path(source))
+    for layer in layers:
+        adapters = getattr(layer, "peft_config", {}).values()
+        yield from filter(None, ((each.auto_mapping or {}).get(_KEY) for each in adapters))
+    sources = sorted({getattr(config, "name_or_path", "") for config in configs})
+    for source in () if any(states) else sources:  # A config of 0.2 has no history.
+        if source and Path(source, _FILE).exists():
+            yield of_checkpoint(Path(source))
 
 
 def attach(model: nn.Module, state: dict[str, Any]) -> None:
     """An adapter is saved without the config. Of its own fields, `auto_mapping` takes any key."""
-    config = getattr(model, "config", None)
-    vars(config if isinstance(config, PreTrainedConfig) else model)[_KEY] = state
-    for adapter in _adapters(model):
-        adapter.auto_mapping = {**(adapter.auto_mapping or {}), _KEY: state}
+    if not _has_config(model):
+        vars(model)[_KEY] = state
+    for part in _saved_parts(model):
+        if _has_config(part):
+            vars(part.config)[_KEY] = state
+        for adapter in getattr(part, "peft_config", {}).values():
+            adapter.auto_mapping = {**(adapter.auto_mapping or {}), _KEY: state}
+
+
+def _has_config(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "config", None), PreTrainedConfig)
+
+
+def _saved_parts(model: nn.Module) -> Iterator[Any]:
+    """The model, and the trained backbones in a model of the user's own, which are saved apart."""
+    yield model
+    for child in () if hasattr(model, "save_pretrained") else model.children():
+        if any(each.requires_grad for each in child.parameters()):
+            yield from _saved_parts(child)
 
 
 def complete(folder: Path, model: nn.Module, state: dict[str, Any]) -> None:

@@ -118,7 +118,6 @@ class Steps:
             batch_sampler=_Pieces(poisson.batch_sampler, steps, pieces, size),
             collate_fn=Carrier(poisson.dataset[int(rows[0])]),
             generator=settings.generator,
-            pin_memory=plain.pin_memory,
             persistent_workers=plain.persistent_workers,
             **{name: getattr(plain, name) for name in _WORKERS},
         )

@@ -244,8 +244,10 @@ class PrivateTrainer(Trainer):
             )
 
     def _take_over_history(self) -> None:
-        for state in _report.carried(self.model):
-            self.privacy_engine.load_state_dict(state)
+        reference = getattr(self, "ref_model", None)  # The gradients depend on its weights too.
+        for model in [self.model] if reference is None else [self.model, reference]:
+            for state in _report.carried(model):
+                self.privacy_engine.load_state_dict(state)
         self._attach_history()
 
     def _attach_history(self) -> None:

@@ -201,6 +201,41 @@ def test_padding_leaves_each_loss_as_it_is_alone(side, tmp_path):
     assert side == "flattened" or lengths == {8}
 
 
+class FlatHead(transformers.BertModel):
+    """It takes five tokens, and no more."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": super().forward(input_ids, attention_mask)[0].view(40)[labels].sum()}
+
+
+ANSWER = {"start_positions": 0, "end_positions": 1}
+BERT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+XLNET = {"d_head": 4, "d_inner": 8, "dropout": 0.0, "summary_last_dropout": 0.0}
+EXPERTS = {"num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "fields", "padding"),
+    [
+        (FlatHead, BERT, {"labels": 1}, {"padding": "max_length", "max_length": 5}),
+        (transformers.BertForQuestionAnswering, BERT, ANSWER, {}),
+        (transformers.XLNetForSequenceClassification, XLNET, {"labels": 1}, {}),
+        (transformers.MixtralForCausalLM, EXPERTS, {}, None),
+    ],
+)
+def test_a_loss_that_would_feel_padding_gets_none(kind, options, fields, padding, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    model = kind(kind.config_class(**sizes, **options, num_hidden_layers=1, pad_token_id=0))
+    records, pad = with_labels(RECORDS[:4]), transformers.default_data_collator
+    if padding is not None:
+        records = [record | fields for record in RECORDS[:4]]
+        pad = transformers.DataCollatorWithPadding(tokenizer_of(), **padding)
+    alone = sum(model(**pad([record]))["loss"].item() for record in records) / 4
+    options = {"train_dataset": records, "data_collator": pad}
+    trainer = trainer_of(model, tmp_path, {"max_steps": 1}, PrivateTrainer, **options)
+    assert trainer.train().training_loss == pytest.approx(alone, rel=1e-5)
+
+
 def test_neftune_follows_a_records_own_length(tmp_path):
     """Its noise is divided by the root of the padded length."""
     model, lengths = tiny_model(), []
@@ -242,6 +277,17 @@ def mixed_inputs(self, model, inputs, *args):
     return PrivateTrainer.training_step(self, model, {k: v.flip(0) for k, v in inputs.items()})
 
 
+def mixed_in_place(self, model, inputs, *args):
+    inputs["input_ids"].copy_(inputs["input_ids"].roll(1, 0))
+    return PrivateTrainer.training_step(self, model, inputs, *args)
+
+
+def mixed_beforehand(self, *args):
+    pieces, count = PrivateTrainer.get_batch_samples(self, *args)
+    pieces[0]["input_ids"] = pieces[0]["input_ids"].roll(1, 0)
+    return pieces, count
+
+
 def twice(self, model, inputs, *args):
     return sum(PrivateTrainer.training_step(self, model, inputs, *args) for _ in range(2))
 
@@ -255,7 +301,8 @@ def own_step(self, model, inputs, *args):
     "methods",
     [
         *({"training_step": each} for each in (own_backward, backward_as_well, mixed_inputs)),
-        *({"training_step": each} for each in (twice, own_step)),
+        *({"training_step": each} for each in (twice, own_step, mixed_in_place)),
+        {"get_batch_samples": mixed_beforehand},
         {"get_train_dataloader": transformers.Trainer.get_train_dataloader},
     ],
 )

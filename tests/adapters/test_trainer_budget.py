@@ -62,6 +62,19 @@ def test_weights_that_are_trained_further_keep_their_epsilon(way, tmp_path):
     assert 1.98 < record["run"]["epsilon"] <= 2 and record["epsilon"] > first.epsilon()
 
 
+class Around(torch.nn.Sequential):
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": self[0](input_ids, attention_mask, labels=labels).loss}
+
+
+def test_a_backbone_keeps_its_epsilon_inside_a_model_of_ones_own(tmp_path):
+    trained(backbone := tiny_model(), tmp_path)
+    assert trained(Around(backbone), tmp_path).report()["steps"] == 2
+    backbone.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert trained(loaded, tmp_path).report()["steps"] == 3
+
+
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_checkpoint_adds_its_steps_to_those_of_a_longer_run(is_old, tmp_path):
     trained(tiny_model(), tmp_path / "first", ONE_STEP | SAVING)

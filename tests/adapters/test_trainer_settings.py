@@ -43,14 +43,15 @@ AS_IN_TRL = """
 BY_THE_PRIVATE_STEP = """
     per_device_train_batch_size gradient_accumulation_steps max_grad_norm label_smoothing_factor
     bf16 fp16 torch_compile torch_empty_cache_steps dataloader_drop_last dataloader_num_workers
-    dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
+    dataloader_persistent_workers dataloader_prefetch_factor
     dataloader_multiprocessing_context fsdp fsdp_config
 """
 # These tune what a private step does not have, so every value gives the same, right, result: a
-# count of tokens over a batch, DistributedDataParallel's backward pass, or a refused setting.
+# count of tokens over a batch, DistributedDataParallel's backward pass, a batch that goes to the
+# device as the loader made it, or a refused setting.
 WITHOUT_AN_OBJECT = """
     average_tokens_across_devices ddp_find_unused_parameters ddp_bucket_cap_mb ddp_static_graph
-    ddp_broadcast_buffers length_column_name packing_strategy
+    ddp_broadcast_buffers length_column_name packing_strategy dataloader_pin_memory
 """
 # With a value that is refused. Their other values are honoured.
 REFUSED = {

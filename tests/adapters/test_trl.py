@@ -48,7 +48,7 @@ def trainer_for(name, folder, settings=None, variant=None, records=None, **optio
     options |= {"train_dataset": data, "eval_dataset": data, "data_collator": None}
     options |= {"processing_class": tokenizer_of("left"), "config": getattr(trl, f"{name}Config")}
     if name == "DPO" and variant != "lora":
-        options["ref_model"] = tiny_model()
+        options.setdefault("ref_model", tiny_model())
     bases = Drawn, PrivateTrainer, getattr(trl, f"{name}Trainer")
     kind = type("Both", bases, {"sample_loss": PrivateTrainer.sample_loss})
     model, settings = model_for(name, variant), {"bf16": False, "max_steps": 2} | (settings or {})
@@ -105,6 +105,12 @@ def test_one_more_pair_keeps_the_bound(name, tmp_path):
 
     more = {"prompt": "3 " * 20, "chosen": "4 5 " * 9, "rejected": "6"}
     expect_the_bound(step, PAIRS[:6], [more], 1e-3)
+
+
+def test_what_the_reference_has_spent_counts(tmp_path):
+    trainer_of(reference := tiny_model(), tmp_path, {"max_steps": 1}, noise_multiplier=2.0).train()
+    trainer = trainer_for("DPO", tmp_path, ref_model=reference)
+    assert trainer.privacy_engine.accountant.history == [(2, 1 / 3, 1)]
 
 
 def test_users_with_several_pairs(tmp_path):
