@@ -107,6 +107,14 @@ def test_an_adaptive_bound_does_not_tell_the_size_of_the_batch():
         assert run.optimizer.max_grad_norm == pytest.approx(math.exp(-0.3 * len(x) / 8), rel=1e-4)
 
 
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_automatic_clipping_of_a_small_gradient_ignores_the_loss_scale(is_scaled):
+    x, scaler = torch.full((1, 1), 1e-3), torch.amp.GradScaler("cpu", enabled=is_scaled)
+    run = private(model := nn.Linear(1, 1, bias=False), x, clipping="automatic")
+    found = run.fresh(x, clipped=run.optimizer.clipped_grad(model, total, scaler=scaler))
+    assert_close(found, clipped_grad(model, total, 1.0, normalize=True)(x).sum["weight"][0])
+
+
 def test_automatic_clipping():
     x = torch.diag(torch.tensor([0.5, 3.0, 40.0]))
     run = private(model := nn.Linear(3, 1, bias=False), x, clipping="automatic", max_grad_norm=2.0)

@@ -4,6 +4,7 @@ A seed chooses the model, the collator, the lengths and the precision. Under tor
 share the records.
 """
 
+import functools
 import random
 from contextlib import contextmanager
 
@@ -76,6 +77,17 @@ def expect_the_bound(step, records, more, bound, tolerance=1e-4):
     assert len(after["norms"]) == 1
 
 
+def mixing(pad, records):
+    """It cuts the records to the shortest, and gives each the next one's labels."""
+    length = min(len(record["labels"]) for record in records)
+    batch = pad([{name: row[:length] for name, row in record.items()} for record in records])
+    return {**batch, "labels": batch["labels"].roll(1, 0)}
+
+
+def sorting(pad, records):
+    return pad(sorted(records, key=lambda record: len(record["labels"])))
+
+
 def check(way, seed, folder):
     draw, is_trainer = random.Random(seed), way == "trainer"
     names = list(MODELS if is_trainer else MASKING)
@@ -85,6 +97,8 @@ def check(way, seed, folder):
     if half and not is_trainer:  # In 16 bits, a row's rounding depends on its padded length.
         multiple = 40
     pad = transformers.DataCollatorForSeq2Seq(tokenizer_of(side), pad_to_multiple_of=multiple)
+    if seed % 3 == 2:  # The Trainer bears any collator. The engine's loader refuses one that mixes.
+        pad = functools.partial(mixing if is_trainer else sorting, pad)
     lengths = [draw.choice([draw.randint(2, 14), 40]), *(draw.randint(2, 14) for _ in range(7))]
     rows = [[draw.randrange(3, 20) for _ in range(length)] for length in lengths]
     extra, *records = [{"input_ids": row, "labels": row} for row in rows]
