@@ -51,6 +51,10 @@ def enters_a_transform(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "").endswith(("_nesting", "_enter_dual_level"))
 
 
+def is_a_while_loop(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith("while_loop")
+
+
 def is_a_setting(node: fx.Node) -> bool:
     """Whether it calls a function that gives no tensor, as to enter or leave autocast."""
     return node.op == "call_function" and not isinstance(node.meta.get("example_value"), Tensor)

@@ -33,6 +33,8 @@ class _Shape:
     """What has been compiled for one shape of a row."""
 
     sizes: Sizes
+    # Of each tensor's first row. Along a size of 1 any stride is contiguous, and Dynamo guards it.
+    strides: list[tuple[int, ...]]
     capture: Capture = field(default_factory=Capture)
     steps: dict[Any, dict[int, Step]] = field(default_factory=dict)
     refusal: str | None = None
@@ -64,17 +66,21 @@ class Compiled:
         if key not in self._shapes:
             if len(self._shapes) == _MOST_SHAPES:
                 raise Refusal(_SHAPES, None)
-            self._shapes[key] = _Shape(Sizes(self._budget))
+            strides = [torch.empty(each[:1].shape, device="meta").stride() for each in tensors]
+            self._shapes[key] = _Shape(Sizes(self._budget), strides)
         shape = self._shapes[key]
         if shape.refusal:
             raise Refusal(shape.refusal, None)
         try:
-            sample = [each[:1] for each in tensors]
+            sample = [t.as_strided((1, *t.shape[1:]), s) for t, s in zip(tensors, shape.strides)]
             graph, inputs = shape.capture(problem, snapshot, sample)
             roles = _roles(problem, sample, inputs)
+            unused = _unused(problem, roles)
+            if len(unused) == len(problem.model.parameters):  # The eager call warns of that.
+                return None
             runs = shape.sizes.cover(problem.batch.size, chunk_size)
             batch = _Batch(problem, tensors, graph, list(inputs), roles, bound)
-            settings = graph, roles, _unused(problem, roles), tuple(owners), _settings(bound)
+            settings = graph, roles, unused, tuple(owners), _settings(bound)
             steps = shape.steps.setdefault(settings, {})
             for size in set(runs) - steps.keys():
                 arguments = batch.arguments(range(min(size, problem.batch.size)), size)
@@ -87,7 +93,6 @@ class Compiled:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """With the strides that the first batch of this shape had."""
     if tensor.is_sparse:
         raise Refusal("Its batch holds a sparse tensor.", None)
     return (tensor.detach() if tensor.requires_grad else tensor).contiguous()

@@ -150,6 +150,8 @@ def _expect_plain(module: fx.GraphModule) -> None:
     for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in filter(_compiler.enters_a_transform, graph.nodes):
             raise Refusal("It calls a transform of torch.func.", place_in(node.stack_trace))
+        for node in filter(_compiler.is_a_while_loop, graph.nodes):
+            raise Refusal("It calls while_loop, which reads a value.", place_in(node.stack_trace))
 
 
 def _expect_tensors(leaves: list[Any], places: list[int | None]) -> None:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from batchrules._compat import _compiler, _torch
 from batchrules._compile.refusal import Refusal, place_in
 from batchrules._plan import causes
-from batchrules._step.workarounds.scratch import tensors_in
+from batchrules._step.workarounds.scratch import OwnScratch, tensors_in
 
 
 class Unwinding(fx.Interpreter):
@@ -42,20 +42,34 @@ class Unwinding(fx.Interpreter):
                     self.env[node] = super().run_node(node)
 
 
+class Scratch(OwnScratch):
+    """The user's frames are gone, but each node has noted them."""
+
+    node: fx.Node | None = None
+
+    def caller(self) -> Any:
+        return self.node and self.node.stack_trace
+
+
 class Forward(Unwinding):
     """Inside the transforms."""
 
+    def __init__(self, module: fx.GraphModule, scratch: Scratch) -> None:
+        super().__init__(module)
+        self._scratch = scratch
+
     def run_node(self, n: fx.Node) -> Any:
+        self._scratch.node = n
         try:
             return super().run_node(n)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
             raise Refusal(causes.first_line(error), place_in(n.stack_trace)) from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is not _compiler.CHECKPOINT:
             return super().call_function(target, args, kwargs)
         body, *inputs = args
-        run = lambda *values: Forward(body).run(*values)
+        run = lambda *values: Forward(body, self._scratch).run(*values)
         options: Any = {"use_reentrant": False, "preserve_rng_state": False}
         return checkpoint(run, *inputs, context_fn=_taped, **options)
 

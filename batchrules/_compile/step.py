@@ -5,6 +5,7 @@ branch on a value. A sample in doubt gets no weight, and is flagged for the call
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from batchrules._compat import _compiler, _torch
 from batchrules._compile import kernels
 from batchrules._compile.capture import Graph
-from batchrules._compile.forward import Forward
+from batchrules._compile.forward import Forward, Scratch
 from batchrules._compile.refusal import Refusal
 from batchrules._isolation import interrupts
 from batchrules._isolation.model import FROZEN
@@ -26,6 +27,7 @@ from batchrules._reductions.doubts import Never
 from batchrules._step import factors, vectorised
 from batchrules._step.batch import Rows
 from batchrules._step.consumer import Outlook, Transaction
+from batchrules._step.plan import SCRATCH, Notes, Plan
 from batchrules._step.problem import Problem
 from batchrules._step.streaming import Stream
 
@@ -79,7 +81,7 @@ class Step:
             looks = Never(real)
             with kernels.Kept():
                 clipper = make_clipper(problem.model.parameters, len(real), owners, own, looks)
-                _run(problem, graph, roles, rest[first - 4 :], len(real), clipper)
+                _run(problem, graph, roles, rest[first - 4 :], len(real), clipper, plan, notes)
                 with arithmetic.plain(*clipper.devices):
                     clipped, flags = clipper.finish(), looks.flags()
             leaves, self._structure = _torch.pytree.tree_flatten(clipped.aux)
@@ -88,9 +90,15 @@ class Step:
             return flags, clipped.norms, clipped.losses, *aux, *clipped.sums
 
         weights = {first + i for i, role in enumerate(roles) if isinstance(role, int)}
+        plan, notes, module = Plan(), Notes(), None
         try:
             with interrupts.Allowed():
-                module = _compiler.traced(flat, given)
+                while module is None:
+                    try:
+                        module = _compiler.traced(flat, given)
+                    except Refusal:  # The loss may have written to a tensor that it has made.
+                        if plan == (plan := plan.after(notes)):
+                            raise
                 with arithmetic.plain(*(each.device.type for each in given)):
                     self._function = _compiler.compiled(module, given, weights)
         except (Refusal, MemoryError, torch.OutOfMemoryError):
@@ -121,6 +129,8 @@ def _run(
     inputs: Sequence[Tensor],
     size: int,
     clipper: Clipping,
+    plan: Plan,
+    notes: Notes,
 ) -> None:
     """What `vectorised.Run` does for a model, for its graph."""
     model = problem.model
@@ -133,9 +143,10 @@ def _run(
         by_number[i] if i in by_number else torch.empty(p.shape, dtype=p.dtype, device=p.device)
         for i, p in enumerate(model.parameters)
     ]
+    any_rows = originals[0].new_empty(size)
     with vectorised.transforms(size) as (level, grad_level):
         watch = Watch(level)
-        with watch.over(weights, REFUSED * len(weights)):
+        with watch.over(weights, REFUSED * len(weights)), ExitStack() as stack:
             leaves = [_torch.tracked(each, grad_level).requires_grad_() for each in originals]
 
             def transformed(tensor: Tensor, role: Role) -> Tensor:
@@ -144,9 +155,13 @@ def _run(
                 is_constant = role in (None, FROZEN)
                 return _torch.tracked(tensor, grad_level) if is_constant else leaves[role]
 
-            outputs = Forward(graph.module).run(*map(transformed, inputs, roles))
+            scratch = Scratch(_torch.batched(any_rows, level), level, plan, notes)
+            arguments = list(map(transformed, inputs, roles))
+            if SCRATCH in plan.aids:
+                stack.enter_context(scratch)
+            outputs = Forward(graph.module, scratch).run(*arguments)
             loss, aux = problem.checked(graph.result(outputs))
-            del outputs
+            del outputs, arguments
             outlook, mixed = factors.divert(loss, leaves, frozen, size, watch.so_far().narrow)
             with unwatched():
                 stream = cast(Stream, clipper.begin(range(size), outlook))

@@ -94,6 +94,34 @@ def test_any_size_and_any_bound_need_four_graphs_at_most(graphs):  # noqa: F811
     assert 1 < len(graphs) <= 4
 
 
+def test_the_strides_of_a_batch_of_one_need_no_graphs(graphs):  # noqa: F811
+    model = nn.Linear(5, 3)
+    clipped = compiled(model, output_loss)
+    for x in (torch.randn(1, width)[:, -5:] for width in (6, 7)):
+        assert_as_eager(clipped(x), model, output_loss, x)
+    assert len(graphs) == 1
+
+
+def test_a_tensor_that_the_loss_makes_may_be_written_to():
+    def scores(model, x):
+        total = torch.zeros(1, 4)
+        total[:, 1:] = model(x)
+        return total.tanh()
+
+    def loss(model, x):
+        total = model[0].bias.square().sum()
+        total += checkpoint(scores, model, x, use_reentrant=False).sum()
+        return total
+
+    model, x = mlp(), torch.randn(4, 5)
+    assert_as_eager(compiled(model, loss)(x), model, loss, x)
+
+
+def test_experts():
+    model, data = language_model("MixtralForCausalLM"), padded_batch()
+    assert_as_eager(compiled(model, own_loss)(**data), model, own_loss, **data)
+
+
 def test_a_change_in_python_is_seen():
     model, data, settings = mlp(), batch(), {"scale": 1.0}
     loss = lambda m, x, y: classify(m, x, y) * settings["scale"]

@@ -35,6 +35,10 @@ def transform(model, x):
     return torch.vmap(model)(x).square().sum()  # here
 
 
+def repeat(model, x):
+    return torch.while_loop(lambda y: y.norm() > 9, lambda y: (y / 2,), (model(x),))[0].sum()
+
+
 def derivative(model, x):
     y = model(x.requires_grad_()).tanh().sum()
     return torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
@@ -47,7 +51,7 @@ def warnings_of(clipped, *args, **kwargs):
     return results[-1], [each for each in caught if "cannot be compiled" in str(each.message)]
 
 
-@pytest.mark.parametrize("loss", [branch, selection, log, transform, derivative])
+@pytest.mark.parametrize("loss", [branch, selection, log, transform, repeat, derivative])
 def test_the_cause_and_the_line(loss):
     model, x = nn.Linear(3, 3), torch.randn(6, 3)
     found, [warning] = warnings_of(clipped_grad(model, loss, 0.5, compile=True), x)
@@ -110,6 +114,15 @@ def test_a_refusal_inside_a_block_of_the_loss_leaves_that_block():
         found = clipped_grad(model, loss, 0.5, compile=True)(x)
     assert torch.backends.cuda.flash_sdp_enabled() and not torch.is_autocast_enabled("cpu")
     assert_as_eager(found, model, loss, x)
+
+
+def test_a_loss_that_turns_to_another_model_warns():
+    models, x = [nn.Linear(3, 3), nn.Linear(3, 3)], torch.randn(6, 3)
+    clipped = compiled(models[0], lambda _, x: output_loss(models[0], x))
+    clipped(x)
+    models.reverse()
+    with pytest.warns(match="does not depend on any trainable"):
+        clipped(x)
 
 
 def test_a_write_to_a_parameter_that_begins_later_is_refused():

@@ -47,12 +47,19 @@ class OwnScratch(TorchFunctionMode):
             if args and isinstance(args[0], Tensor) and args[0] in self._origins:
                 self._origins[result] = self._origins[args[0]]
             return result
-        origin = self._origins[result] = (func, _caller())
+        origin = self._origins[result] = (func, self.caller())
         if origin not in self._written:
             return result
         self._notes.used.add(SCRATCH)
         own = self._batched.new_empty(result.shape, dtype=result.dtype, device=result.device)
         return own.copy_(result)
+
+    def caller(self) -> Any:
+        """The place in the user's code of the call that is running."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_filename.startswith(_torch.INTERNAL):
+            frame = frame.f_back
+        return frame and (frame.f_code, frame.f_lasti)
 
     def _blame(self, target: Any) -> None:
         if isinstance(target, Tensor) and (origin := self._origins.get(_torch.base_of(target))):
@@ -90,10 +97,3 @@ def is_new(result: Tensor, func: Callable[..., Any], arguments: list[Any]) -> bo
     if _torch.base_of(result) is not result or any(result is argument for argument in arguments):
         return False
     return getattr(func, "__name__", "") not in ("detach", "__get__")
-
-
-def _caller() -> tuple[Any, int] | None:
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_torch.INTERNAL):
-        frame = frame.f_back
-    return frame and (frame.f_code, frame.f_lasti)
