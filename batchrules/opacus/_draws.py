@@ -11,6 +11,7 @@ Sizes = deque[int]
 class _Draw(NamedTuple):
     size: int | None  # In records or users. None where the data set makes its own batches.
     is_borrowed: bool  # Whether another loader has drawn it, as BatchMemoryManager's does.
+    is_first: bool  # Of its pass.
 
 
 class Draws:
@@ -26,6 +27,7 @@ class Draws:
         self._places: list[int] = []
         self._has_new = False  # Whether a batch has been handed out since the last step.
         self._unused = 0  # So many draws are of earlier passes that got no step at all.
+        self._doubtful = 0  # So many were a look, if the next batch is drawn before its step.
         self._is_running = self._has_step = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Draws":
@@ -72,9 +74,10 @@ class Draws:
         if not self._has_step:
             self._unused = len(self._waiting)
         self._is_running, self._has_step = True, False
-        for batch, size in batches:
-            self._waiting.append(_Draw(size, is_borrowed))
-            self._has_new = True
+        for number, (batch, size) in enumerate(batches):
+            del self._waiting[: self._doubtful]
+            self._waiting.append(_Draw(size, is_borrowed, not number))
+            self._has_new, self._doubtful = True, 0
             yield batch
         self._is_running = False
 
@@ -88,7 +91,13 @@ class Draws:
         first = self._unused if self._is_running else 0
         following = range(first, len(self._waiting)) if self._has_new else self._places
         fresh = [i for i in following if i < len(self._waiting)]
-        found = [i for i in fresh if self._waiting[i].size in (clipped, None)]
+        fits = lambda i: self._waiting[i].size in (clipped, None)
+        found, self._doubtful = list(filter(fits, fresh)), 0
+        # Or the user has read several passes ahead. Only Poisson's sizes tell the two apart.
+        starts = [i for i in range(first) if self.poisson and self._waiting[i].is_first and fits(i)]
+        if starts:
+            self._doubtful = found[0] - starts[0] if found else 0
+            found = starts + found
         if not found:
             raise ValueError(self._refusal(clipped, [self._waiting[i].size for i in fresh]))
         del self._waiting[: found[0] + 1]

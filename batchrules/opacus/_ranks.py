@@ -13,7 +13,7 @@ from batchrules.opacus._loader import Sampling
 from batchrules.opacus._secret import fetched, seeded, unwrapped
 from batchrules.opacus._trees import copied, leaves
 
-_RECORDS = 64  # So many are compared, spread over the data set.
+_RECORDS = 256  # So many are compared, spread over the data set.
 _FIELDS = 16  # A record's fields are digested apart, so that a random one hides no other.
 _VARIES = 2**60  # Above every digest.
 

@@ -73,6 +73,15 @@ def test_batches_may_be_read_ahead_or_passed_over():
     assert run.engine.accountant.history == [(0, 1 / 8, 12)]
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_may_be_read_ahead_over_several_passes(seed):
+    generator = torch.Generator().manual_seed(seed)
+    run = private(counter(), DataLoader(torch.eye(16), 4, generator=generator))
+    for batch in [*run.loader, *(next(iter(run.loader)) for _ in range(3))]:
+        run.step(batch)
+    assert run.engine.report(1e-5)["steps"] == 7
+
+
 def ragged():
     return [torch.randn(3 + i % 5) for i in range(16)]
 
