@@ -3,11 +3,16 @@
 If the two runs differ, something was carried from run to run, and no bound holds.
 """
 
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from batchrules._compat import _torch
 from batchrules._isolation import captured
-from batchrules._isolation.model import is_small
+from batchrules._isolation.model import Model, is_small
 from batchrules._isolation.snapshot import Snapshot
 from batchrules._plan import trials
 from batchrules._step.batch import Batch
@@ -22,6 +27,29 @@ _TRIES = 4
 _ELEMENTS = 256  # Of each gradient. To keep the whole would double the memory of a clipped sum.
 
 
+class _Lending(TorchFunctionMode):
+    """Parameters and large buffers are too many to copy, except those that NumPy is given."""
+
+    def __init__(self, model: Model, copies: dict[Tensor, Tensor]) -> None:
+        super().__init__()
+        self._model, self._copies = model, copies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__):
+            model, memory = self._model, _torch.storage_id(args[0])
+            for tensor in (*model.parameters, *model.frozen.values(), *model.state.values()):
+                is_new = _is_plain(tensor) and tensor not in self._copies
+                if is_new and _torch.storage_id(tensor) == memory:
+                    self._copies[tensor] = tensor.detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_quantized
+    )
+
+
 class Probe:
     def __init__(
         self, problem: Problem, snapshot: Snapshot, written: frozenset[str], is_first: bool
@@ -31,8 +59,8 @@ class Probe:
         self._repeats_exactly = all(p.is_cpu for p in problem.model.parameters)
         # NumPy can write to these without any operator.
         state = (t for name, t in problem.model.state.items() if not name.endswith(".grad"))
-        plain = (t for t in state if type(t) is Tensor and t.is_cpu and not t.is_quantized)
-        self._state = [(t, t.detach().clone()) for t in plain if is_small(t)]
+        self._state = {t: t.detach().clone() for t in state if _is_plain(t) and is_small(t)}
+        self._lending = _Lending(problem.model, self._state) if is_first else nullcontext()
         rows = _by_ordinariness(problem.batch)
         # What is set once, from the first sample that it sees, must not be set from this one.
         forget = captured.restorer(problem.loss, problem.model) if is_first else lambda: False
@@ -62,7 +90,7 @@ class Probe:
     def undo_silent_writes(self) -> bool:
         """Tells whether the model's state has changed since the probe began."""
         same = lambda a, b: a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)
-        changed = [pair for pair in self._state if not (torch.equal(*pair) or same(*pair))]
+        changed = [pair for pair in self._state.items() if not (torch.equal(*pair) or same(*pair))]
         for tensor, before in changed:
             tensor.data.copy_(before)
         return bool(changed)
@@ -72,7 +100,8 @@ class Probe:
             self._trials.python.load(self._python)
             for generator, state in self._named.items():
                 generator.set_state(state)
-            values = trials.values(self._trials.loop.sample(self._row))
+            with self._lending:
+                values = trials.values(self._trials.loop.sample(self._row))
         self._named = self._named or {each: each.get_state() for each in self._trials.named}
         some = lambda tensor: tensor.flatten()[:: tensor.numel() // _ELEMENTS | 1].clone()
         return trials.distances(values), [None if t is None else some(t) for t in values]

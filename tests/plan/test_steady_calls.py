@@ -86,6 +86,22 @@ def test_a_buffer_that_numpy_writes_to_keeps_no_sample(is_read):
     assert not model.total.any()
 
 
+@pytest.mark.parametrize("kind", ["trainable", "frozen", "large"])
+def test_other_tensors_that_numpy_writes_to_keep_no_sample(kind):
+    model = nn.Linear(8, 4)
+    is_large = kind == "large"
+    total = torch.zeros(2**20 + 1 if is_large else 8)
+    model.total = nn.Buffer(total) if is_large else nn.Parameter(total, kind == "trainable")
+
+    def loss(model, x):
+        model.total.detach().numpy()[:8] += x[0].numpy()
+        return output_loss(model, x)
+
+    with pytest.raises(RuntimeError, match="carries something"):
+        clipped_grad(model, loss, 1.0)(torch.randn(4, 8))
+    assert not model.total.any()
+
+
 def test_a_loss_of_another_model_warns():
     model = nn.Linear(8, 4)
     other = copy.deepcopy(model)
