@@ -192,6 +192,7 @@ class ClippedGrad:
         return clipper
 
 
+@_torch.graph_break
 def clipped_grad(
     model: nn.Module,
     loss: Callable[..., Any],

@@ -15,6 +15,7 @@ from batchrules._reductions.gradient import Gradient
 from batchrules._step.problem import Problem
 
 
+@_torch.graph_break
 def lazy_grad(
     model: nn.Module,
     loss: Callable[..., Any],
@@ -36,6 +37,7 @@ def lazy_grad(
     return _function_of_a_batch(runner, has_aux, keep_factors)
 
 
+@_torch.graph_break
 def lazy_jacobian(
     model: nn.Module,
     function: Callable[..., Any],

@@ -45,6 +45,7 @@ def per_sample_grad(
     create_graph: bool = False,
     has_aux: Literal[True],
 ) -> Callable[..., tuple[Any, ...]]: ...
+@_torch.graph_break
 def per_sample_grad(
     model: nn.Module,
     loss: Callable[..., Any],

@@ -39,6 +39,7 @@ _LONGEST_SIDE = 2**14  # Its covariance takes a gigabyte.
 _STATE = "_gradients", "_order", "losses", "aux", "_outline"
 
 
+@_torch.graph_breaks
 class LazyGradients:
     """The gradients of one batch. Any number of methods may be called, in any order."""
 

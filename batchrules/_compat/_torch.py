@@ -32,6 +32,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 pytree = _pytree
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 # The folders whose frames are not the user's code.
 INTERNAL = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
@@ -434,6 +435,14 @@ def graph_break(function: _Function) -> _Function:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True
     return function
+
+
+def graph_breaks(kind: _Class) -> _Class:
+    """The same for each public method of a class."""
+    for name, method in vars(kind).items():
+        if inspect.isfunction(method) and (name == "__getitem__" or not name.startswith("_")):
+            graph_break(method)
+    return kind
 
 
 # Modules.

@@ -50,7 +50,7 @@ class OpenBatch:
                 warnings.warn(
                     "accumulate: the loader has started again before the last batch got its step. "
                     "That batch is dropped, since the next may hold the same records.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
             self.clear()
         elif result.sensitivity != self.bound:
@@ -97,7 +97,7 @@ class OpenBatch:
             warnings.warn(
                 "step: no gradient of this batch is finite, so the step is noise alone. It counts "
                 "towards epsilon all the same. With float16, lower the loss scale.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return norms, torch.cat(self._overflowed)
 

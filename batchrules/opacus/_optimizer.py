@@ -147,6 +147,7 @@ class PrivateOptimizer(WrappingOptimizer):
 
         return clipped
 
+    @torch.compiler.disable
     def accumulate(self, result: ClippedGradients) -> None:
         """Takes the place of `loss.backward()`."""
         if not self._batch.is_begun:
@@ -159,6 +160,7 @@ class PrivateOptimizer(WrappingOptimizer):
         lower = overflows.too_many and not (self._draws.skips and self._draws.skips[0])
         smallest.grad = torch.full_like(smallest, math.inf if lower else 0)
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """With a scaler, `scaler.step(optimizer)` and `scaler.update()` do the same."""
         if closure is not None:
@@ -315,12 +317,13 @@ class PrivateOptimizer(WrappingOptimizer):
         warnings.warn(
             "step: the gradients were clipped to another bound than the optimizer's "
             f"max_grad_norm, which so has no effect. The noise follows their own. {_FOLLOW}",
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         self._draws.skips.append(do_skip)
 
+    @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = False) -> None:
         batch = self._batch
         if batch.in_pieces:

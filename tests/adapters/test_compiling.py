@@ -29,6 +29,8 @@ def test_a_compiled_function_may_call_the_optimizers():
     clipped = run.optimizer.clipped_grad(model, total)
     outer = torch.compile(lambda x: clipped(x + 0), backend="eager")
     assert_close(run.fresh(x, clipped=outer), x.sum(0))
+    next(iter(run.loader))
+    assert_close(torch.compile(run.step, backend="eager")(x, clipped=clipped), x.sum(0))
 
 
 def test_compiled_text_has_five_lengths():

@@ -246,7 +246,7 @@ def test_the_three_functions_are_graph_breaks(options):
     stored, lazy = per_sample_grad(model, classify), lazy_grad(model, classify)
 
     def step(x, y):
-        norms = lazy(x, y).norms() + clipped(x + 0, y).norms
+        norms = lazy(x, y)[:].project(4).sum(1) + clipped(x + 0, y).norms
         return 2 * norms, stored(x, y)["0.bias"].sin()
 
     torch.testing.assert_close(torch.compile(step, backend="aot_eager")(*data), step(*data))
