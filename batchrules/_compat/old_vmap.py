@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._compat import _torch
+from batchrules._compat import _torch, scope
 
 Function = Callable[..., Any]
 
@@ -26,14 +26,53 @@ def for_backward(stock: Function, function: Function, *args: Any, **options: Any
         size = sizes.pop() if len(sizes) == 1 else 0
         if not size:  # PyTorch says what is wrong with them.
             return tuple(old(gradients))
-        with (
-            _torch.vmap_increment_nesting(size, "error") as level,
-            _torch.enable_inplace_requires_grad(True),  # A backward method may recompute.
-        ):
+        with _torch.vmap_increment_nesting(size, "error") as level:
             found = function(tuple(_torch.batched(each, level) for each in gradients))
             return tuple(g if g is None else _torch.unbatched(g, level, size) for g in found)
 
     return _or_else(batched, old)
+
+
+def in_backward() -> bool:
+    return scope.transformed() and _torch.transforms() == [_torch.Transform.Vmap]
+
+
+def backward_method(stock: Function, node: Any, *gradients: Any) -> Any:
+    """Of an autograd.Function whose forward pass was ordinary. It loops if vmap refuses it.
+
+    By then the graph may be half freed, so the whole pass could not be tried again.
+    """
+    if not issubclass(_torch.function_of(node), torch.autograd.Function):
+        return stock(node, *gradients)
+    rows = {i: _torch.unwrapped(g) for i, g in enumerate(gradients) if _torch.is_batched(g)}
+    versions = lambda: [_torch.version_of(whole) for whole, _ in rows.values()]
+    before = versions()
+    try:
+        with _torch.enable_inplace_requires_grad(True):  # It may take a gradient of its own.
+            return stock(node, *gradients)
+    except RuntimeError as error:
+        if not (rows and _may_loop(error) and versions() == before):
+            raise
+    level = _torch.current_level()
+    with _torch.without_levels():
+        results = []
+        for row in zip(*(whole.unbind(dim) for whole, dim in rows.values())):  # type: ignore[arg-type]
+            given = {i: each.clone() for i, each in zip(rows, row)}
+            result = stock(node, *(given.get(i, each) for i, each in enumerate(gradients)))
+            results.append(result if isinstance(result, tuple) else (result,))
+        stacked = [_stacked(column) for column in zip(*results)]
+    return tuple(each if each is None else _torch.batched(each, level) for each in stacked)
+
+
+def _stacked(column: tuple[Tensor | None, ...]) -> Tensor | None:
+    some = next((each for each in column if each is not None), None)
+    if some is None:
+        return None
+    return torch.stack([torch.zeros_like(some) if each is None else each for each in column])
+
+
+def _may_loop(error: Exception) -> bool:
+    return _torch.is_fallback_allowed() and not isinstance(error, torch.OutOfMemoryError)
 
 
 def for_tangents(stock: Function, function: Function) -> Function:
@@ -51,7 +90,7 @@ def _or_else(new: Function, old: Function) -> Function:
         try:
             return new(tensors)
         except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or not _torch.is_fallback_allowed():
+            if not _may_loop(error):
                 raise
             try:
                 return old(tensors)

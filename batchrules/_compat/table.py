@@ -35,6 +35,11 @@ PATCHES = (
     # is_grads_batched and vectorize.
     Patch("torch._vmap_internals", "_vmap", when(enabled, old_vmap.for_backward)),
     Patch("torch.autograd.functional", "_vmap", when(enabled, old_vmap.for_tangents)),
+    Patch(
+        "torch.autograd.function",
+        "BackwardCFunction.apply",
+        when(old_vmap.in_backward, old_vmap.backward_method),
+    ),
     # Checkpointing.
     Patch(_CHECKPOINT, "_checkpoint_hook", when(transformed, checkpoints.forward_hooks)),
     Patch(_CHECKPOINT, "_recomputation_hook", when(always, checkpoints.recomputation_hooks)),

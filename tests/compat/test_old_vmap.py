@@ -1,5 +1,7 @@
 """`is_grads_batched` and `vectorize`, which PyTorch runs on its older vmap."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -92,3 +94,36 @@ def test_cotangents_of_unequal_number_are_refused():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(ValueError, match="same size"):
         torch.autograd.grad((x * 2, x * 3), x, (torch.eye(2), x[None]), is_grads_batched=True)
+
+
+def recomputing(x, gradient):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.sin(), x, gradient)[0]
+
+
+@pytest.mark.parametrize(
+    ("slope", "is_batched"),
+    [
+        (recomputing, True),
+        (lambda x, gradient: x.cos() * gradient.data, False),
+        (lambda x, gradient: x.cos() * torch.from_numpy(gradient.numpy()), False),
+    ],
+)
+def test_a_backward_method_in_a_graph_that_is_not_retained(slope, is_batched):
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x.sin())
+        backward = staticmethod(lambda ctx, gradient: slope(*ctx.saved_tensors, gradient))
+
+    x, rows = torch.randn(3, requires_grad=True), torch.randn(2, 3)
+    run = lambda: torch.autograd.grad(Sine.apply(x).exp(), x, rows, is_grads_batched=True)[0]
+    assert_close(run(), rows * x.sin().exp() * x.cos())
+    with batchrules.strict(), nullcontext() if is_batched else pytest.raises(RuntimeError):
+        run()
+
+
+def test_a_jacobian_of_control_flow():
+    function = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+    assert_close(
+        jacobian(function, torch.ones(2), vectorize=True), jacobian(torch.sin, torch.ones(2))
+    )
