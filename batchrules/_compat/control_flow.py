@@ -195,7 +195,8 @@ def _stacked(trees: list[Any]) -> Any:
 
 
 def associative_scan(_: Any, op: Any, combine: Function, xs: Any, additional_inputs: Any) -> Any:
-    on_rows = torch.vmap(lambda *rows: combine(*rows, *additional_inputs))
-    leaves = _torch.scan_by_halves(on_rows, list(xs))
     structure = getattr(combine, "keywords", {}).get("spec")
+    model = structure.unflatten(xs) if structure else None
+    on_rows = torch.vmap(lambda *rows: _in_order_of(model, combine(*rows, *additional_inputs)))
+    leaves = _torch.scan_by_halves(on_rows, list(xs))
     return structure.unflatten(leaves) if structure else leaves

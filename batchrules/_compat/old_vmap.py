@@ -5,6 +5,7 @@ things that `torch.func` refuses, such as a write to a captured tensor.
 """
 
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -80,9 +81,18 @@ def for_tangents(stock: Function, function: Function) -> Function:
 
     def one(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         with _torch.grad_increment_nesting() as level:
-            return tuple(_torch.untracked(each, level) for each in function(tangents))
+            found = _with_tracked_inputs(function, level)(tangents)
+            return tuple(_torch.untracked(each, level) for each in found)
 
     return _or_else(torch.vmap(one), stock(function))
+
+
+def _with_tracked_inputs(function: Function, level: int) -> Function:
+    """An input that requires grad must do so at this level too, or an inner Jacobian drops it."""
+    track = lambda t: _torch.tracked(t, level).requires_grad_() if t.requires_grad else t
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    cells["inputs"] = CellType(tuple(map(track, cells["inputs"].cell_contents)))
+    return FunctionType(function.__code__, function.__globals__, closure=tuple(cells.values()))
 
 
 def _or_else(new: Function, old: Function) -> Function:

@@ -41,6 +41,15 @@ def test_jacobians_and_hessians(model, x, strategy):
     assert_close(second, hessian(total, x))
 
 
+def test_a_jacobian_in_forward_mode_of_another():
+    inner = lambda x: jacobian(lambda x: x.sin() * x.sum(), x, create_graph=True, vectorize=True)
+    x = torch.randn(3, requires_grad=True)
+    with batchrules.strict():
+        assert_close(
+            jacobian(inner, x, vectorize=True, strategy="forward-mode"), jacobian(inner, x)
+        )
+
+
 def test_disabled_keeps_the_older_vmap(model, x):
     with batchrules.disabled():
         assert not uses_the_rules(lambda: jacobian(model, x, vectorize=True))[1]
