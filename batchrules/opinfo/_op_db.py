@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ._tensors import Like
 
 _MAX_INPUTS = 60  # of one OpInfo
 _MAX_ELEMENTS = 1500  # of one sample
+_SEEDER = "wrapper_set_seed"
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,14 @@ def info_for(name: str) -> Any:
     base = name.removeprefix("aten::").removesuffix(".default")
     aliases = (info.full_name for info in _op_db() if info.aten_name == base)
     return _info(base if any(i.full_name == base for i in _op_db()) else next(aliases, base))
+
+
+def unseeded(function: Any) -> Any:
+    """A random operator's OpInfo seeds each call, which would hide that it draws."""
+    if not isinstance(function, FunctionType) or _SEEDER not in function.__code__.co_names:
+        return function
+    names = function.__globals__ | {_SEEDER: lambda op, *args, **kwargs: op(*args, **kwargs)}
+    return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
 
 
 def inputs(

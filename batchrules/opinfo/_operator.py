@@ -126,7 +126,7 @@ class Operator:
 
     def source(self, number: int) -> tuple[list[str], str]:
         """Lines of Python, and then two arguments of `replay` that stand for this sample."""
-        lines, function = _source.of_function(self.function)
+        lines, function = _source.of_function(self.function, self)
         args, kwargs = self._calls[number]
         ends_in_dict = bool(args) and isinstance(args[-1], dict)
         sample = _source.of_value((args, kwargs) if kwargs or ends_in_dict else args)
@@ -165,7 +165,7 @@ class FromOpInfo(Operator):
     """One of PyTorch's `OpInfo` objects. Its samples are drawn only when a case runs."""
 
     def __init__(self, info: Any) -> None:
-        super().__init__(info.op, [], name=info.full_name)
+        super().__init__(_op_db.unseeded(info.op), [], name=info.full_name)
         self._info = info
 
     @property
@@ -178,6 +178,8 @@ class FromOpInfo(Operator):
         with batchrules.disabled():
             drawn = list(_op_db.inputs(self._info, device))
         dense = [call for call in drawn if {*map(_is_dense, tensors_in(call))} == {True}]
+        if not dense:
+            raise LookupError(f"{self.name} has no sample of dense tensors, so nothing to batch")
         self._calls = [self._call((args, dict(kwargs))) for args, kwargs in dense]
         # Variations of a sample may leave the function's domain, as those of sorted numbers do.
         pairs = zip(self._calls, super().subjects(device))
@@ -190,6 +192,11 @@ class FromOpInfo(Operator):
     def _sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sample:
         sample = super()._sample(args, kwargs)
         return replace(sample, is_differentiable=bool(self._info.supports_autograd))
+
+    def source(self, number: int) -> tuple[list[str], str]:
+        if found := _source.of_entry(self._info):  # Its samples are drawn under a fixed seed.
+            return ["from batchrules.opinfo import replay", found[0]], f"{found[1]}, {number}"
+        return super().source(number)
 
 
 def as_operator(entry: Any) -> Operator:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,11 +20,28 @@ def operator_name(function: Callable[..., Any]) -> str | None:
     return None
 
 
-def of_function(function: Callable[..., Any]) -> tuple[list[str], str]:
-    """The lines that import it, and then its name."""
+def of_entry(entry: Any) -> tuple[str, str] | None:
+    """The line that imports a module's table with this entry, and then the entry's place."""
+    for name, module in list(sys.modules.items()):
+        if name == "__main__" or type(module) is not ModuleType:  # Others cannot import the first.
+            continue
+        for key, value in vars(module).copy().items():
+            if value is entry:
+                return f"from {name} import {key}", key
+            if type(value) in (list, tuple) and id(entry) in map(id, value):
+                return f"from {name} import {key}", f"{key}[{[*map(id, value)].index(id(entry))}]"
+    return None
+
+
+def of_function(function: Callable[..., Any], entry: Any) -> tuple[list[str], str]:
+    """The lines that import it, and then its name. `entry` is the `Operator` that holds it."""
+    if found := of_entry(entry):  # That module also knows lambdas, and has registered the rules.
+        return [found[0]], f"{found[1]}.function"
     if name := operator_name(function):
         defined = getattr(getattr(function, "_init_fn", None), "__module__", None)
         return [f"import {defined}"] * bool(defined), f"torch.ops.{name.replace('::', '.')}"
+    if getattr(Tensor, name := getattr(function, "__name__", ""), None) is function:
+        return [], f"torch.Tensor.{name}"
     owner = getattr(function, "__self__", None)
     named, suffix = (owner, f".{function.__name__}") if isinstance(owner, type) else (function, "")
     module = getattr(named, "__module__", None)

@@ -16,6 +16,7 @@ from ._values import Entry, Values, dtypes_of
 
 Results = dict[str, Tensor]  # by name, so that a missing or extra tensor shows
 Flat = Callable[..., Results]  # takes the tensor arguments alone
+_REDRAWS = 8  # Two draws of a small mask are often equal.
 
 
 class Subject:
@@ -125,8 +126,8 @@ class Subject:
             for i, tensor in enumerate(after):
                 if tensor._version != versions[i] or not identical(tensor, before[i]):
                     mutated.add(i)
-            if self.draws:
-                again = call(*before)
+            for _ in range(_REDRAWS if self.draws and not self.random else 0):
+                again = call(*self._example(dtype, number))
                 self.random |= not all(identical(results[k], again[k]) for k in results)
         self.mutated = tuple(sorted(mutated))
 

@@ -98,10 +98,16 @@ def test_keywords_come_last(pack):
     case(Operator(torch.add, [sample]), "vmap(grad)")()
 
 
-def test_the_snippet_of_a_failure_reproduces_it():
-    wrong = cube(backward=lambda gradient: gradient.flip(0))
+WRONG = cube(backward=lambda gradient: gradient.flip(0))
+TABLE = [Operator(lambda x: WRONG(x).sin(), SAMPLES)]
+
+
+@pytest.mark.parametrize(
+    "operator", [lambda: Operator(WRONG, SAMPLES, dtypes=[torch.float32]), lambda: TABLE[0]]
+)
+def test_the_snippet_of_a_failure_reproduces_it(operator):
     with pytest.raises(AssertionError) as caught:
-        case(Operator(wrong, SAMPLES, dtypes=[torch.float32]), "vmap(vjp)")()
+        case(operator(), "vmap(vjp)")()
     snippet = str(caught.value).split("To reproduce:\n")[1].split("\n\n")[0]
     with pytest.raises(AssertionError, match="gradient 0 is off the loop's"):
         exec(textwrap.dedent(snippet), {})
@@ -153,6 +159,19 @@ def test_an_opinfo_of_pytorch():
     found = case(_op_db.info_for("logaddexp"), "vmap(vjp)")
     assert str(found) == "logaddexp-vmap(vjp)"
     found()
+
+
+def test_an_opinfo_that_seeds_its_operator():
+    for check in "vmap", "vmap(grad)":
+        case("nn.functional.dropout", check)()
+
+
+def test_the_snippet_of_an_opinfo_runs():
+    with pytest.raises(AssertionError) as caught:
+        case(_op_db.info_for("argwhere"), "vmap")()
+    snippet = str(caught.value).split("To reproduce:\n")[1].split("\n\n")[0]
+    with pytest.raises(RuntimeError, match="argwhere"):
+        exec(textwrap.dedent(snippet), {})
 
 
 def test_the_command_takes_a_table_and_any_operator_with_samples(tmp_path, capsys, monkeypatch):
