@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchrules._api.clippers import Clipper
 from batchrules._api.runner import Call
-from batchrules._compat import _torch
+from batchrules._compat import _torch, hugging_face
 from batchrules._compile.refusal import Refusal, SwitchedOff
 from batchrules._isolation.random_state import TorchRandomState
 from batchrules._plan import causes
@@ -29,7 +29,7 @@ class Compiling:
         """If `wanted` is None, a call is compiled if the model is."""
         self._wanted, self._raises = wanted, bool(wanted and strict)
         self._compiled: Any = None
-        self._has_refused = False
+        self._has_refused = False  # Since the last call that was compiled.
 
     def is_wanted(self, call: Call) -> bool:
         problem = call.problem
@@ -56,16 +56,18 @@ class Compiling:
         cause = cause or call.lasting_obstacle
         found = None
         if not cause:
+            if hugging_face.keep_output_hooks(call.problem.model.modules.values()):
+                call.snapshot.take()
             found, cause = self._compiled_run(call, bound, owners, chunk_size)
         if found:
-            clipped, left_out = found
+            (clipped, left_out), self._has_refused = found, False
             if left_out:
                 clipped = _joined(clipped, eagerly(left_out).finish(), left_out)
             return lambda: clipped
         clipper = eagerly(range(size))  # An error of the loss comes first.
         if cause and self._raises:
             raise RuntimeError(f"clipped_grad cannot compile this loss, and is strict: {cause}")
-        if cause:
+        if cause and not self._has_refused:  # Each shape of a row may word it differently.
             self._has_refused = True
             call.notice(f"the step cannot be compiled, and runs eagerly: {cause}")
         return clipper.finish

@@ -3,6 +3,7 @@
 import logging
 import re
 import traceback
+import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -26,13 +27,13 @@ _OPTIONS = {
 def capture_settings() -> Callable[[], Callable[[], None]]:
     """A function that makes Dynamo's settings for a loss, and returns what undoes them."""
     config: Any = torch._dynamo.config
-    # transformers adds these to every logger. The eager run of a first call has shown their text.
+    # The eager run of a first call has shown these messages. transformers adds two to each logger.
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     return config._make_closure_patcher(
         # Python's side effects inside a checkpoint happen once. transformers has some.
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         allow_rnn=True,  # Recurrent layers are left to our rules.
-        ignore_logging_functions=config.ignore_logging_functions | once,
+        ignore_logging_functions=config.ignore_logging_functions | once | {warnings.warn},
     )
 
 

@@ -1,13 +1,16 @@
 """What transformers' models need in order to run on many samples at once."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from batchrules._compat import _torch, scope
+
+_lacking_hooks = WeakKeyDictionary[nn.Module, Callable[[nn.Module], None]]()
 
 
 def may_hide_masks() -> bool:
@@ -31,6 +34,21 @@ def is_exporting(stock: Callable[[], bool]) -> bool:
     frame: Any = inspect.currentframe()
     kwargs = frame.f_back.f_back.f_locals.get("kwargs", {})  # Those of the kernel's wrapper.
     return stock() or all(kwargs.get(name) is None for name in ("cu_seqlens", "seq_idx"))
+
+
+def note_output_hooks(stock: Callable[[nn.Module], None], model: nn.Module) -> None:
+    """A model hooks its layers when it is first asked for hidden states or the like."""
+    if not getattr(model, "_output_capturing_hooks_installed", False):
+        _lacking_hooks[model] = stock
+    stock(model)
+
+
+def keep_output_hooks(modules: Collection[nn.Module]) -> bool:
+    """Dynamo cannot trace that, and the end of each run undoes it. Tells whether any were added."""
+    lacking = [model for model in _lacking_hooks if model in modules] if _lacking_hooks else []
+    for model in lacking:
+        _lacking_hooks.pop(model)(model)
+    return bool(lacking)
 
 
 def kernel_holders(module: nn.Module) -> Iterator[nn.Module]:

@@ -72,6 +72,11 @@ PATCHES = (
         "is_torchdynamo_exporting",
         when(transformed_or_in_call, hugging_face.is_exporting),
     ),
+    Patch(
+        "transformers.utils.output_capturing",
+        "maybe_install_capturing_hooks",
+        when(transformed_or_in_call, hugging_face.note_output_hooks),
+    ),
 )
 
 # Attributes that a model's own modules have for the length of a call.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -117,9 +118,20 @@ def test_a_tensor_that_the_loss_makes_may_be_written_to():
     assert_as_eager(compiled(model, loss)(x), model, loss, x)
 
 
-def test_experts():
-    model, data = language_model("MixtralForCausalLM"), padded_batch()
+def test_experts_and_the_loss_of_their_router():
+    model, data = language_model("MixtralForCausalLM", output_router_logits=True), padded_batch()
+    del model.model.layers[1]
     assert_as_eager(compiled(model, own_loss)(**data), model, own_loss, **data)
+
+
+def test_a_loss_that_warns_is_compiled():
+    def loss(model, x):
+        warnings.warn("an old option", FutureWarning, stacklevel=1)
+        return output_loss(model, x)
+
+    model, x = mlp(), torch.randn(4, 5)
+    with pytest.warns(FutureWarning):
+        assert_as_eager(compiled(model, loss)(x), model, loss, x)
 
 
 def test_a_change_in_python_is_seen():

@@ -63,6 +63,12 @@ def test_the_cause_and_the_line(loss):
         compiled(model, loss)(x)
 
 
+def test_rows_of_many_shapes_get_one_warning(monkeypatch):
+    monkeypatch.setattr("batchrules._compile.batches._MOST_SHAPES", 1)
+    clipped = clipped_grad(nn.Linear(3, 3), branch, 0.5, compile=True)
+    assert [len(warnings_of(clipped, torch.randn(2, n, 3))[1]) for n in (1, 2)] == [1, 0]
+
+
 def test_strict_alone_does_not_demand_that_a_compiled_model_compiles():
     clipped = clipped_grad(torch.compile(nn.Linear(3, 3)), branch, 0.5, strict=True)
     assert len(warnings_of(clipped, torch.randn(6, 3))[1]) == 1
