@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -72,19 +73,24 @@ class WrappingOptimizer(DPOptimizer):
     def follow_wrapped(self) -> None:
         """A script may load into the wrapped optimizer, before or after now, and save from it."""
         self._take_live_note()
-        # An optimizer of Accelerate's passes these calls on, and has no hooks of its own.
-        inner = getattr(self.original_optimizer, "optimizer", self.original_optimizer)
+        # An optimizer of Accelerate's passes these calls on.
+        inner: Any = getattr(self.original_optimizer, "optimizer", self.original_optimizer)
         for handle in _HOOKS.pop(inner, ()):  # Those of an earlier make_private.
             handle.remove()
-        own = weakref.ref(self)
-        _HOOKS[inner] = [
-            inner.register_state_dict_post_hook(
-                lambda _, state: (me := own()) and me._noted(state)
-            ),
-            inner.register_load_state_dict_post_hook(
-                lambda _: (me := own()) and me._take_live_note()
-            ),
-        ]
+        reference = weakref.ref(self)
+
+        def saved(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+            return state_dict if (own := reference()) is None else own._noted(state_dict)
+
+        def loaded(_: Any) -> None:
+            if (own := reference()) is not None:
+                own._take_live_note()
+
+        with suppress(AttributeError):  # A wrapper such as timm's Lookahead has no such hooks.
+            _HOOKS[inner] = [
+                inner.register_state_dict_post_hook(saved),
+                inner.register_load_state_dict_post_hook(loaded),
+            ]
 
     def _noted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         first, *others = state_dict["param_groups"]

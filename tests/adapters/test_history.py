@@ -105,6 +105,16 @@ def test_a_state_that_is_loaded_before_make_private_counts():
     assert engine.accountant.history == [(1, 0.5, 2)]
 
 
+def test_an_optimizer_without_hooks_keeps_the_history():
+    lookahead = pytest.importorskip("timm.optim").Lookahead
+    plain = lookahead(torch.optim.Adam((model := nn.Linear(3, 1)).parameters()))
+    _, optimizer, _ = (engine := PrivacyEngine()).make_private(
+        module=model, optimizer=plain, data_loader=DataLoader(range(4)), noise_multiplier=1.0
+    )
+    optimizer.load_state_dict(started(2)[2].state_dict())
+    assert engine.accountant.history == [(1, 0.5, 2)]
+
+
 def test_another_accountant_takes_over_the_history():
     engine, *_ = started(3)
     engine.accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
