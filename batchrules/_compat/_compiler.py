@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,16 +24,30 @@ _OPTIONS = {
 }
 
 
+class _Ignored(str):
+    """A set of functions. torch 2.11 writes its settings as JSON, and logs an error at a set."""
+
+    functions: set[Any]
+
+    def __contains__(self, function: object) -> bool:
+        return function in self.functions
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.functions)
+
+
 def capture_settings() -> Callable[[], Callable[[], None]]:
     """A function that makes Dynamo's settings for a loss, and returns what undoes them."""
     config: Any = torch._dynamo.config
     # The eager run of a first call has shown these messages. transformers adds two to each logger.
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    ignored = _Ignored()
+    ignored.functions = {*config.ignore_logging_functions, *once, warnings.warn}
     return config._make_closure_patcher(
         # Python's side effects inside a checkpoint happen once. transformers has some.
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         allow_rnn=True,  # Recurrent layers are left to our rules.
-        ignore_logging_functions=config.ignore_logging_functions | once | {warnings.warn},
+        ignore_logging_functions=ignored,
     )
 
 
