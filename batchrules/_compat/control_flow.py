@@ -138,8 +138,8 @@ def while_loop(
         if _form(new) != _form(state):
             raise _mismatch("the inputs and outputs of while_loop's body", _form(state), _form(new))
         results = [_where(active, *pair) for pair in zip(new, results)]  # type: ignore[arg-type]
-        # The samples that go on have all had the same turns, so they agree on Python's numbers.
-        state = [kept if isinstance(own, Tensor) else own for own, kept in zip(new, results)]
+        # The samples that go on have all had the same turns, so a counter stays shared.
+        state = [kept if _torch.is_batched(own) else own for own, kept in zip(new, results)]
 
     if structure is not None:
         return structure.unflatten(results)

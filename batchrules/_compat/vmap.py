@@ -10,6 +10,7 @@ _BRANCH = (
     "Compute with torch.where or torch.cond, or start this vmap inside "
     "`with batchrules.split_by_value():`, which runs samples that differ apart."
 )
+_ITEM = f"{_BRANCH} Inside grad, x[i] reads a scalar i in this way too. Write x[i[None]][0]."
 _WRITE = (
     "All samples share that tensor. Compute out of place, make it from a sample's tensor as "
     "x.new_zeros(shape) does, or use eval mode for running statistics. batchrules.per_sample_grad "
@@ -27,7 +28,7 @@ _DATA = (
 _REFUSED = "batchrules.per_sample_grad runs such code as it is."
 # By a phrase of the error. No value rests on it.
 _REMEDIES = {
-    ".item() on a Tensor": _BRANCH,
+    ".item() on a Tensor": _ITEM,
     "data-dependent control flow": _BRANCH,
     "not implemented for aten::equal": _BRANCH,
     "vmap over torch.allclose": _BRANCH,

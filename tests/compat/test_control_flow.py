@@ -133,7 +133,7 @@ def filling_buffers(use, w, x):
         return buffer
 
     empty, body = torch.zeros(3, dtype=x.dtype), lambda i, buffer: (i + 1, put(buffer, i))
-    first = use.while_loop(lambda i, _: i < (x > 0).sum(), body, (0, empty))[1]
+    first = use.while_loop(lambda i, _: i < (x > 0).sum(), body, (torch.tensor(0), empty))[1]
     second = use.scan(lambda buffer, token: (put(buffer, 1), token * 2), empty, x)[0]
     third = use.cond(x[0] > 0, lambda buffer: put(buffer, 2), torch.cos, (empty,))
     return ((first + second * third) * w).sum()

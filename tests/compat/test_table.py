@@ -98,6 +98,13 @@ def test_compiled_code_runs_eagerly_on_the_calling_thread_alone():
     assert len(graphs) == 1 and "cos" in graphs[0].code
 
 
+def test_a_scalar_index_inside_grad_names_its_remedy():
+    x, labels = torch.randn(2, 2), torch.tensor([0, 1])
+    with pytest.raises(RuntimeError, match=r"x\[i\[None\]\]\[0\]"):
+        vmap(grad(lambda x, i: x[i]))(x, labels)
+    assert_close(vmap(grad(lambda x, i: x[i[None]][0]))(x, labels), torch.eye(2))
+
+
 def test_a_kernel_gives_way_to_its_plain_twin_during_a_call():
     class Layer(nn.Linear):
         kernel_layer_name = "Linear"
