@@ -62,7 +62,7 @@ class Branch(TorchFunctionMode):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         with scope.setting("branches", (*scope.thread.branches, self)), self:
             result = function(*args)
-        if any(_version(tensor) != version for tensor, version in self._outside.values()):
+        if any(version(tensor) != before for tensor, before in self._outside.values()):
             raise RuntimeError(
                 "vmap: a function of cond or while_loop writes in place to a tensor from outside, "
                 "although only some samples run it. Return the new value, or write to a clone."
@@ -114,10 +114,10 @@ class Branch(TorchFunctionMode):
         if key not in self._outside:
             if key in self._inside:
                 return tensor
-            self._outside[key] = tensor, _version(tensor)
+            self._outside[key] = tensor, version(tensor)
         if key not in self._gates and _needs_gate(tensor):
             gate = self._gates[key] = self._or(tensor, tensor.detach())
-            self._gates[id(gate)], self._outside[id(gate)] = gate, (gate, _version(gate))
+            self._gates[id(gate)], self._outside[id(gate)] = gate, (gate, version(gate))
         return self._gates.get(key, tensor)
 
     def made(self, result: Any) -> Any:
@@ -134,7 +134,7 @@ def _needs_gate(tensor: Tensor) -> bool:
         return recorded and tensor.layout == torch.strided
 
 
-def _version(tensor: Tensor) -> int:
+def version(tensor: Tensor) -> int:
     with _torch.without_function_modes():
         tensor = _torch.innermost(tensor)
         return 0 if tensor.is_inference() else int(_torch.version_of(tensor))

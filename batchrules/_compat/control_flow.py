@@ -17,7 +17,7 @@ from torch import Tensor
 
 from batchrules._compat import _torch, scope, vmap
 from batchrules._compat._torch import pytree
-from batchrules._compat.branch import Branch
+from batchrules._compat.branch import Branch, version
 from batchrules._loader import library
 
 Function = Callable[..., Any]
@@ -63,10 +63,13 @@ def _call(function: Function, operands: Any, *others: Any, mask: Any = None) -> 
             return Branch(mask).run(function, *operands, *others)
         return function(*operands, *others)
 
+    given = [leaf for leaf in pytree.tree_leaves((operands, others)) if isinstance(leaf, Tensor)]
+    versions = list(map(version, given))
     try:
         return run(operands)
     except RuntimeError as error:
-        if scope.thread.in_call or not vmap.is_shared_write(error):
+        is_intact = versions == list(map(version, given))
+        if scope.thread.in_call or not (is_intact and vmap.is_shared_write(error)):
             raise
     own = lambda tensor: _torch.for_each_sample(tensor) if tensor.dim() else tensor
     return run(pytree.tree_map_only(Tensor, own, operands))

@@ -240,6 +240,12 @@ def test_what_samples_cannot_share_is_refused():
         vmap(lambda x: torch.cond(x > 0, lambda: total.add_(1) + x, lambda: -x))(x)
 
 
+def test_a_step_that_has_changed_its_carry_is_not_run_again():
+    step = lambda carry, token: ((carry[0].add_(1), carry[1].clone().copy_(token)), token * 2)
+    with pytest.raises(RuntimeError, match="new_zeros"):
+        vmap(lambda x: ops.scan(step, (torch.zeros(()), torch.zeros(1)), x))(torch.ones(2, 3))
+
+
 def test_a_graph_that_dynamo_has_captured_can_be_transformed_and_traced():
     def loss(w, x):
         step = lambda h, token: ((h @ w + token).tanh(), h * 2)
