@@ -74,12 +74,12 @@ def suited_to_cudnn(layer: nn.RNNBase) -> dict[str, Any]:
 
 def _differentiable_forward(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
     """cuDNN has no backward pass in eval mode. Train mode without dropout computes the same."""
-    before = {"training": layer.training, "dropout": layer.dropout}
+    training, dropout = layer.training, layer.dropout
     try:
-        vars(layer).update(training=True, dropout=layer.dropout * layer.training)
+        layer.training, layer.dropout = True, dropout * training
         return type(layer).forward(layer, *args, **kwargs)
     finally:
-        vars(layer).update(before)
+        layer.training, layer.dropout = training, dropout
 
 
 def without_replicas(wrapper: nn.Module) -> dict[str, Any]:

@@ -47,6 +47,11 @@ class Scratch(OwnScratch):
 
     node: fx.Node | None = None
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _torch.inside_a_level():  # A rule's own operator, which the tracer calls from Python.
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
     def caller(self) -> Any:
         return self.node and self.node.stack_trace
 

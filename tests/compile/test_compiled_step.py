@@ -114,8 +114,10 @@ def test_a_tensor_that_the_loss_makes_may_be_written_to():
         total += checkpoint(scores, model, x, use_reentrant=False).sum()
         return total
 
-    model, x = mlp(), torch.randn(4, 5)
+    model, x = mlp().append(nn.LayerNorm(3)), torch.randn(4, 5)
     assert_as_eager(compiled(model, loss)(x), model, loss, x)
+    with batchrules.portable(), torch.autocast("cpu"):  # The norm's rule passes `out=`.
+        assert_as_eager(compiled(model, loss)(x), model, loss, x, tolerance=0.02)
 
 
 def test_experts_and_the_loss_of_their_router():
