@@ -119,7 +119,7 @@ def while_loop(
     state, results = list(carried), list(carried)
     structure, active = None, True
     given = inspect.isfunction(body) and inspect.getclosurevars(body).nonlocals.get("in_spec")
-    model = given.unflatten(carried)[0] if given else ()
+    model: Any = given.unflatten(carried)[0] if given else ()
     while True:
         goes_on = test(*state, *held)
         if isinstance(goes_on, Tensor) and not _torch.has_values(_torch.innermost(goes_on)):
@@ -167,7 +167,7 @@ def scan(
 ) -> Any:
     given = getattr(combine, "keywords", {}).get("spec_init")
     is_flat = given is None
-    model = None if is_flat else given.unflatten(init)
+    model = None if given is None else given.unflatten(init)
 
     def step(carry: Any, row: Sequence[Tensor]) -> tuple[Any, Any]:
         result = _call(combine, pytree.tree_leaves(carry), *row, *additional_inputs)

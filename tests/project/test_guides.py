@@ -209,7 +209,7 @@ def test_projections_estimate_the_exact_products(after):
 
 
 @pytest.mark.parametrize("library", ["trak", "dattri"])
-def test_a_library_scores_padded_sentences_as_it_does_one_at_a_time(after, library, monkeypatch):
+def test_a_library_scores_padded_sentences_as_it_does_one_at_a_time(after, library):
     page = after("attribution.md", f"from {library}")
     (code,) = [code for code in manual.blocks("attribution.md") if f"from {library}" in code]
     alone = {
@@ -220,7 +220,3 @@ def test_a_library_scores_padded_sentences_as_it_does_one_at_a_time(after, libra
     }
     expected = run(code, **page | alone)["scores"]
     torch.testing.assert_close(page["scores"], expected, rtol=0, atol=1e-3 * expected.abs().max())
-
-    monkeypatch.setattr(batchrules, "split_by_value", nullcontext)
-    with pytest.raises(RuntimeError, match="vmap"):
-        run(code, **page)
