@@ -1,12 +1,14 @@
 """What PyTorch's own modules do for a whole batch, and must not do for each sample.
 
 These attributes are set on the instances, for the length of a call. TorchScript and Dynamo read
-the source of a module's class, so the classes stay as they are.
+the source of a module's class, so the classes stay as they are. A new `forward` is a bound method,
+since Dynamo in torch 2.11 would compile again for each new `partial`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +70,7 @@ def suited_to_cudnn(layer: nn.RNNBase) -> dict[str, Any]:
     attributes: dict[str, Any] = {"flatten_parameters": lambda: None}
     own = type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
     if own and "forward" not in vars(layer):
-        attributes["forward"] = partial(_differentiable_forward, layer)
+        attributes["forward"] = MethodType(_differentiable_forward, layer)
     return attributes
 
 
@@ -83,7 +85,7 @@ def _differentiable_forward(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any
 
 
 def without_replicas(wrapper: nn.Module) -> dict[str, Any]:
-    return {"forward": partial(_local_forward, wrapper)}
+    return {"forward": MethodType(_local_forward, wrapper)}
 
 
 def _local_forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -64,7 +64,7 @@ class Graph:
 
     def reattach(self) -> None:
         """Makes a copy of each leaf of the result, where `_entry` has detached it."""
-        outputs = self.module.graph.output_node().args[0]
+        outputs: Any = self.module.graph.output_node().args[0]
         for node in [outputs[place] for place in self.places if place is not None]:
             if (node.op, node.target) != ("call_method", "detach"):
                 raise Refusal("Its result is of a subclass of Tensor.")
