@@ -80,6 +80,17 @@ def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphMo
     return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
+def may_wait(graph: fx.GraphModule) -> bool:
+    """Whether an operator may wait for the device, which would break the recording of a CUDA graph.
+
+    On most cards `_grouped_mm` reads its offsets on the host. So may another library's operator.
+    """
+    operators = {n.target for n in graph.graph.nodes if isinstance(n.target, torch._ops.OpOverload)}
+    return torch.ops.aten._grouped_mm.default in operators or any(
+        each.namespace not in ("aten", "prims", "batchrules") for each in operators
+    )
+
+
 def compiled(graph: fx.GraphModule, inputs: Sequence[Tensor], weights: Container[int]) -> Any:
     """A CUDA graph reads the inputs at the places `weights` where they lie, and copies the rest."""
 
@@ -89,6 +100,6 @@ def compiled(graph: fx.GraphModule, inputs: Sequence[Tensor], weights: Container
         return compile_fx_inner(module, lifted, **{**options, "static_input_idxs": static})
 
     on_gpu = any(each.is_cuda for each in inputs)
-    options = {**_OPTIONS, "triton.cudagraphs": on_gpu}
+    options = {**_OPTIONS, "triton.cudagraphs": on_gpu and not may_wait(graph)}
     with _torch.without_dispatch_modes():
         return compile_fx(graph, list(inputs), inner_compile=inner, config_patches=options)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, lazy_grad, per_sample_grad
+from batchrules._compat import _compiler
 
 pytestmark = [
     pytest.mark.usefixtures("graphs"),
@@ -128,10 +129,16 @@ def test_a_tensor_that_the_loss_makes_may_be_written_to():
         assert_as_eager(compiled(model, loss)(x), model, loss, x, tolerance=0.02)
 
 
-def test_experts_and_the_loss_of_their_router():
+def test_experts_and_the_loss_of_their_router(graphs):  # noqa: F811
     model, data = language_model("MixtralForCausalLM", output_router_logits=True), padded_batch()
     del model.model.layers[1]
     assert_as_eager(compiled(model, own_loss)(**data), model, own_loss, **data)
+    assert list(map(_compiler.may_wait, graphs)) == [True]  # So it gets no CUDA graph.
+
+
+def test_a_plain_model_may_have_a_cuda_graph(graphs):  # noqa: F811
+    compiled(mlp(), output_loss)(torch.randn(4, 5))
+    assert list(map(_compiler.may_wait, graphs)) == [False]
 
 
 def test_a_loss_that_warns_is_compiled():
