@@ -40,7 +40,9 @@ std::optional<Tensor> determinant(const Tensor& a) {
   const ModeGuard as_pytorch(Mode::kNoRewrites);
   const Tensor sizes = pivots_of(a.detach()).abs();
   const double rounding = 100 * (real == at::kDouble ? DBL_EPSILON : FLT_EPSILON);
-  const Tensor singular = ~(sizes.amin(-1) > rounding * sizes.amax(-1));
+  // A matrix that is not finite counts as regular, since its SVD would raise for the whole batch.
+  const Tensor largest = sizes.amax(-1);
+  const Tensor singular = (sizes.amin(-1) <= rounding * largest) & largest.isfinite();
   if (plainly_none(singular)) return regular(a);
   // Each formula gets a matrix that suits both in place of the other's.
   const Tensor harmless =
