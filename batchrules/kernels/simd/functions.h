@@ -26,7 +26,9 @@ INLINE Floats tanh(Floats x) {
   const Floats s = x * x;
   const Floats near =
       x + x * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835))));
-  return s < 0.09f ? near : 1.0f - 2.0f / (1.0f + exp(x + x));
+  // By symmetry the quotient stays under 1, where its rounding is smaller.
+  const Floats far = 1.0f - 2.0f / (1.0f + exp(x < 0.0f ? -2.0f * x : 2.0f * x));
+  return s < 0.09f ? near : x < 0.0f ? -far : far;
 }
 
 }  // namespace batchrules::simd::BATCHRULES_ISA
