@@ -25,8 +25,9 @@ Tensors = dict[str, Tensor]
 # A trial collates the record four times alone and once in its batch. If chance changes a field, it
 # does so eight times in the batch before once alone in one of 400,000 examinations.
 _ALONE, _CHANGES, _TRIALS = 4, 8, 200
-# The middle two thirds of two such samples of one distribution lie apart once in 10^10 times.
-_SAMPLE = 48
+# The middle halves of two such samples of one distribution lie apart less than once in 10^10 times.
+# A half stays clear of the 15% of tokens that a collator usually masks.
+_SAMPLE = 96
 _PAIRED_RUNS = 12
 _FIRST_BATCHES, _FIRST_ROWS = 4, 8  # So many rows of the first batches are compared, and later two.
 
@@ -208,10 +209,10 @@ def _size(record: Any) -> int:
 
 
 def _middle(sample: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """For each entry, the ends of the middle two thirds of its values."""
+    """For each entry, the ends of the middle half of its values."""
     values = torch.stack(sample).real
     values = (values if values.is_floating_point() else values.long()).sort(0).values
-    return values[len(sample) // 6], values[-1 - len(sample) // 6]
+    return values[len(sample) // 4], values[-1 - len(sample) // 4]
 
 
 def _unequal(first: Tensors, second: Tensors) -> Iterable[str]:
